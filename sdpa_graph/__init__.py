@@ -1,0 +1,1 @@
+"""An open graph API for attention."""

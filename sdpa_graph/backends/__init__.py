@@ -1,0 +1,1 @@
+"""Chips and their runtimes: the only code that names a vendor."""

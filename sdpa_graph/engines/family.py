@@ -1,0 +1,85 @@
+"""What an engine is made of: families of kernels, their configs, and the programs that they produce."""
+
+import dataclasses
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.launch import Launch
+
+# Does the work on the calling thread, given host addresses by UID.
+HostStep = Callable[[Mapping[int, int]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """Either `launches`, in order, or `host_step`. The workspace arrives as garbage, aligned to 16 bytes."""
+
+    launches: tuple[Launch, ...] = ()
+    host_step: HostStep | None = None
+    workspace_bytes: int = 0
+    deterministic: bool = True
+    tensor_cores: bool = True
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a family. Fields are ints or bools with defaults, and their names hold no digits."""
+
+    family: ClassVar[str]  # begins with the engine's name: "hopper_fwd"
+
+    @property
+    def name(self) -> str:
+        """Spells out every field that is not zero: "hopper_fwd_warpgroups2_keys128_pingpong"."""
+        parts = (f"{field}{'' if value is True else value}" for field, value in vars(self).items() if value)
+        return "_".join((self.family, *(part.replace("_", "") for part in parts)))
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        """The config with this name, or None if the family has no such config."""
+        fields = {field.name.replace("_", ""): field for field in dataclasses.fields(cls)}
+        values: dict[str, Any] = {field.name: type(field.default)(0) for field in fields.values()}  # type: ignore[call-arg]
+        for word, digits in re.findall(r"_([a-z]+)([0-9]{0,9})", name.removeprefix(cls.family)):
+            if word in fields:
+                values[fields[word].name] = type(values[fields[word].name])(int(digits or 1))
+        config = cls(**values)
+        return config if config.name == name else None
+
+
+P = TypeVar("P")
+C = TypeVar("C", bound=Config)
+
+
+class Family(ABC, Generic[P, C]):
+    """The kernels with which one engine solves one kind of problem."""
+
+    problem_type: type[P]
+    config_type: type[C]
+
+    @abstractmethod
+    def why_not(self, problem: P, target: Target) -> str | None:
+        """Why no config can run the problem on the target, or None."""
+
+    @abstractmethod
+    def configs(self, problem: P, target: Target) -> Iterable[C]:
+        """The configs worth ranking. Some may be illegal."""
+
+    @abstractmethod
+    def why_not_config(self, problem: P, config: C, target: Target) -> str | None:
+        """Why this config cannot run the problem, or None. A user may name any config, so this checks every field."""
+
+    @abstractmethod
+    def estimate_us(self, problem: P, config: C, target: Target) -> float:
+        """Modelled time, which ranks the legal configs of this family."""
+
+    @abstractmethod
+    def program(self, problem: P, config: C, target: Target) -> Program: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    name: str
+    families: tuple[Family[Any, Any], ...]

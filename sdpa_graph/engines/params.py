@@ -1,0 +1,128 @@
+"""Kernel parameters, declared once: a `Struct` gives both the C++ declaration and the packed bytes."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple, dataclass_transform, get_args, get_origin, get_type_hints
+
+from sdpa_graph.backends.launch import AddressPatch, Arguments, Patch, TensorMap, TensorMapPatch, ValuePatch
+from sdpa_graph.engines.arena import round_up
+
+
+class Address(NamedTuple):
+    """The address that will be bound to `uid`, plus `offset` bytes. The former must be a multiple of `alignment`."""
+
+    uid: int
+    offset: int = 0
+    alignment: int = 1
+
+
+class HostValue(NamedTuple):
+    """The first `size` bytes at the host address that will be bound to `uid`."""
+
+    uid: int
+    size: int
+
+
+class MappedTensor(NamedTuple):
+    uid: int
+    layout: TensorMap
+    offset: int = 0
+
+
+class _Primitive(NamedTuple):
+    cpp: str
+    size: int
+    alignment: int
+    code: str  # for `struct`, when the value is known at build time
+
+
+class Count(NamedTuple):
+    """Marks a tuple as an array of this length; a shorter tuple is padded with zeros."""
+
+    length: int
+
+
+# A field that is None, or left out, is all zeros.
+I32 = Annotated[int, _Primitive("int", 4, 4, "<i")]
+U32 = Annotated[int, _Primitive("u32", 4, 4, "<I")]
+I64 = Annotated[int, _Primitive("i64", 8, 8, "<q")]
+F32 = Annotated[float, _Primitive("float", 4, 4, "<f")]
+Bits = Annotated[bytes | HostValue | None, _Primitive("u64", 8, 8, "8s")]
+Ptr = Annotated[Address | None, _Primitive("char*", 8, 8, "")]
+Map = Annotated[MappedTensor | None, _Primitive("TensorMap", 128, 64, "")]
+
+
+class _Field(NamedTuple):
+    name: str
+    kind: "_Primitive | type[Struct]"
+    offset: int
+    length: int | None  # None unless it is an array
+
+
+def _kind_of(hint: Any) -> "tuple[_Primitive | type[Struct], int | None]":
+    if get_origin(hint) is not Annotated:
+        return (get_args(hint) or (hint,))[0], None  # a Struct, or `Struct | None`
+    inner, mark = get_args(hint)
+    return (_kind_of(get_args(inner)[0])[0], mark.length) if isinstance(mark, Count) else (mark, None)
+
+
+@dataclass_transform(kw_only_default=True)
+class Struct:
+    """Subclasses are dataclasses whose fields are the types above, other structs, or arrays of either."""
+
+    cpp: ClassVar[str]
+    size: ClassVar[int]
+    alignment: ClassVar[int]
+    _fields: ClassVar[list[_Field]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(kw_only=True, eq=False)(cls)
+        cls.cpp, cls._fields, cls.alignment, end = cls.__name__, [], 1, 0
+        for name, hint in get_type_hints(cls, include_extras=True).items():
+            if get_origin(hint) is not ClassVar:
+                kind, length = _kind_of(hint)
+                cls._fields.append(field := _Field(name, kind, round_up(end, kind.alignment), length))
+                end = field.offset + kind.size * (length or 1)
+                cls.alignment = max(cls.alignment, kind.alignment)
+        cls.size = round_up(end, cls.alignment)
+
+    @classmethod
+    def declaration(cls) -> str:
+        """C++ for this struct and those inside it. Both sides align naturally, and the size check proves it."""
+        return "".join(dict.fromkeys(cls._declarations()))
+
+    @classmethod
+    def _declarations(cls) -> Iterator[str]:
+        members = ""
+        for field in cls._fields:
+            if not isinstance(field.kind, _Primitive):
+                yield from field.kind._declarations()
+            members += f"  {field.kind.cpp} {field.name}{f'[{field.length}]' if field.length else ''};\n"
+        yield f"struct {cls.cpp} {{\n{members}}};\nstatic_assert(sizeof({cls.cpp}) == {cls.size});\n"
+
+    def pack(self) -> Arguments:
+        template, patches = bytearray(self.size), list[Patch]()
+        self._write(template, 0, patches)
+        return Arguments(bytes(template), tuple(patches))
+
+    def _write(self, template: bytearray, start: int, patches: list[Patch]) -> None:
+        for name, kind, offset, length in self._fields:
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if length and len(value) > length:
+                raise OverflowError(f"{self.cpp}.{name} holds {length} entries, not {len(value)}")
+            position = start + offset
+            for item in value if length else (value,):
+                if isinstance(item, Struct):
+                    item._write(template, position, patches)
+                elif isinstance(item, Address):
+                    patches.append(AddressPatch(position, *item))
+                elif isinstance(item, HostValue):
+                    patches.append(ValuePatch(position, *item))
+                elif isinstance(item, MappedTensor):
+                    patches.append(TensorMapPatch(position, *item))
+                elif item is not None and isinstance(kind, _Primitive):
+                    struct.pack_into(kind.code, template, position, item)
+                position += kind.size

@@ -1,0 +1,126 @@
+// The instructions of sm_90a, one function each.
+#pragma once
+
+namespace ptx {
+
+// ---- Warps, blocks and clusters
+
+// True in one lane of a converged warp, always the same one.
+DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+DEVICE void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
+template <int kCount> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+
+// The inverse of load_matrices.
+template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r) {
+  if constexpr (kTransposed)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
+// ---- mbarrier
+
+DEVICE void mbarrier_init(u32 barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void mbarrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void mbarrier_arrive_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Arrives at the same barrier in the cluster's block `rank`.
+DEVICE void mbarrier_arrive_at(u32 barrier, int rank) {
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+               ::"r"(barrier), "r"(rank) : "memory");
+}
+// Returns once the phase of this parity is complete. A new barrier counts as having completed one of parity 1.
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// ---- The copy engine
+
+// Order this thread's ordinary accesses with those of the copy engine and the tensor cores.
+DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// What `createpolicy.fractional` gives for a fraction of 1.
+enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48 };
+
+// A box's first element, innermost axis first.
+struct Corner { int at[5]; };
+#define SDPA_CORNER "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void tensor_load(u32 to, const TensorMap& map, Corner c, u32 barrier, Eviction eviction) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%6], [%5, {%0, %1, %2, %3, %4}], [%7], %8;"
+               ::SDPA_CORNER, "l"(&map), "r"(to), "r"(barrier), "l"(u64(eviction)) : "memory");
+}
+// Writes the box, and signals the barrier, at the same addresses in each block of the cluster whose bit is set.
+DEVICE void tensor_load_multicast(u32 to, const TensorMap& map, Corner c, u32 barrier, Eviction eviction, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%6], [%5, {%0, %1, %2, %3, %4}], [%7], %9, %8;"
+               ::SDPA_CORNER, "l"(&map), "r"(to), "r"(barrier), "l"(u64(eviction)), "h"(blocks) : "memory");
+}
+DEVICE void tensor_prefetch(const TensorMap& map, Corner c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%5, {%0, %1, %2, %3, %4}];" ::SDPA_CORNER, "l"(&map) : "memory");
+}
+DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from, Eviction eviction) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%5, {%0, %1, %2, %3, %4}], [%6], %7;"
+               ::SDPA_CORNER, "l"(&map), "r"(from), "l"(u64(eviction)) : "memory");
+}
+#undef SDPA_CORNER
+
+DEVICE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+DEVICE void bulk_store(void* to, u32 from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+DEVICE void bulk_add_floats(void* to, u32 from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Until at most kPending of this thread's groups have yet to read their sources, or to finish their writes.
+template <int kPending> DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory"); }
+template <int kPending> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory"); }
+
+// ---- wgmma
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
+
+// Keeps the compiler from moving uses of a register across the asynchronous instruction that owns it.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// d (64 x N, fp32) = a (64 x 32 bytes) * b (32 bytes x N), plus d if `accumulate`. An operand is a shared-memory
+// descriptor, or for `a` four registers. A transposed operand is contiguous along M or N, not along K.
+//
+//   template <bool kTransposeA, bool kTransposeB> static void run(float* d, u64 a, u64 b, bool accumulate);
+//   template <bool kTransposeB> static void run(float* d, const u32* a, u64 b, bool accumulate);
+//
+// The instruction spells out each register, so engines/hopper/wgmma.py writes the specialisations that a kernel uses,
+// each under `#ifndef SDPA_EMULATE`.
+template <class T, int N> struct Wgmma;
+
+}  // namespace ptx

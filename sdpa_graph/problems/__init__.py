@@ -1,0 +1,6 @@
+"""Frozen records of what to compute. Nodes lower to them and engines read them; they know no device."""
+
+from sdpa_graph.problems.attention import Backward, Forward
+from sdpa_graph.problems.matmul import Matmul, Pointwise
+
+Problem = Forward | Backward | Matmul | Pointwise
