@@ -1,6 +1,5 @@
 """What an engine is made of: families of kernels, their configs, and the programs that they produce."""
 
-import dataclasses
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -40,11 +39,11 @@ class Config:
     @classmethod
     def parse(cls, name: str) -> Self | None:
         """The config with this name, or None if the family has no such config."""
-        fields = {field.name.replace("_", ""): field for field in dataclasses.fields(cls)}
-        values: dict[str, Any] = {field.name: type(field.default)(0) for field in fields.values()}  # type: ignore[call-arg]
-        for word, digits in re.findall(r"_([a-z]+)([0-9]{0,9})", name.removeprefix(cls.family)):
-            if word in fields:
-                values[fields[word].name] = type(values[fields[word].name])(int(digits or 1))
+        spelled = dict(re.findall(r"_([a-z]+)([0-9]{0,9})", name.removeprefix(cls.family)))
+        values = {
+            field: type(default)(int(spelled.get(field.replace("_", ""), 0) or field.replace("_", "") in spelled))
+            for field, default in vars(cls()).items()
+        }
         config = cls(**values)
         return config if config.name == name else None
 
