@@ -1,0 +1,202 @@
+"""The small kernels around the main ones, for both GPU engines. Their sources are in kernels/passes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Annotated
+
+from sdpa_graph.backends.launch import WORKSPACE, Kernel, Launch
+from sdpa_graph.engines.arena import Arena, ceil_div, round_up
+from sdpa_graph.engines.features import AttentionArgs, Features
+from sdpa_graph.engines.params import I32, I64, Address, Count, Ptr, Struct
+from sdpa_graph.engines.source import assemble, constants
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, TensorArg, has_whole_chunks, scalar_arg, tensor_arg
+from sdpa_graph.problems.attention import Attention, Backward, Forward
+from sdpa_graph.problems.dtypes import DataType
+from sdpa_graph.problems.operand import Operand, Scalar
+
+_THREADS = 256
+
+
+def in_workspace(offset: int) -> Address:
+    return Address(WORKSPACE, offset, CHUNK_BYTES)
+
+
+def amax_address(amax: Operand | None) -> Address | None:
+    return Address(amax.uid, alignment=4) if amax else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(
+    name: str, params: type[Struct], features: Features | None, threads: int, shared_bytes: int = 0, **cfg: int
+) -> Kernel:
+    definitions = (features.source() if features else "") + constants("Cfg", {"threads": threads, **cfg})
+    return assemble(name, f"passes/{name}.h", params, definitions, threads, shared_bytes)
+
+
+class RegionArg(Struct):
+    start: Ptr
+    words: I64
+
+
+class ClearParams(Struct):
+    regions: Annotated[tuple[RegionArg, ...], Count(6)]
+
+
+def clear(regions: Sequence[tuple[Address, int]]) -> Launch:
+    """Zero each (address, bytes). The next launch may overlap this one."""
+    params = ClearParams(regions=tuple(RegionArg(start=start, words=size // 4) for start, size in regions))
+    blocks = min(ceil_div(max(size for _, size in regions), 16 * _THREADS), 4096)
+    return Launch(_kernel("clear", ClearParams, None, _THREADS), blocks, params.pack())
+
+
+class RowOutputs(Struct):
+    """The forward pass's outputs other than O and Stats."""
+
+    score_max: TensorArg | None
+    score_sum_exp: TensorArg | None
+    scale_o: ScalarArg | None = None
+    amax_s: Ptr = None
+    amax_o: Ptr = None
+
+
+def row_outputs(problem: Forward) -> RowOutputs:
+    rows = RowOutputs(score_max=tensor_arg(problem.score_max), score_sum_exp=tensor_arg(problem.score_sum_exp))
+    if fp8 := problem.fp8:
+        rows.scale_o = scalar_arg(fp8.scale_o)
+        rows.amax_s, rows.amax_o = amax_address(fp8.amax_s), amax_address(fp8.amax_o)
+    return rows
+
+
+class SplitsArg(Struct):
+    outputs: Ptr
+    totals: Ptr
+    count: I32
+
+
+def splits_arg(a: Attention, count: int, workspace: Arena) -> SplitsArg:
+    """Room for the partial results of `count` splits of each row's keys."""
+    rows = a.batch * a.heads * a.seq_q * count
+    outputs, totals = workspace.take("partial outputs", rows * a.dim_v * 4), workspace.take("partial totals", rows * 8)
+    return SplitsArg(outputs=in_workspace(outputs), totals=in_workspace(totals), count=count)
+
+
+class CombineParams(Struct):
+    o: TensorArg | None
+    splits: SplitsArg
+    rows: RowOutputs
+    attention: AttentionArgs
+
+
+def combine(problem: Forward, features: Features, args: AttentionArgs, splits: SplitsArg) -> Launch:
+    """Merge the splits that the previous launch wrote, for live rows only. It writes padded rows and raises amaxes."""
+    a = problem.attention
+    kernel = _kernel("combine", CombineParams, features, round_up(a.dim_v, 64), output=a.o.dtype)
+    params = CombineParams(o=tensor_arg(a.o), splits=splits, rows=row_outputs(problem), attention=args)
+    return Launch(kernel, a.batch * a.heads * a.seq_q, params.pack(), overlaps_previous=True)
+
+
+class RngDumpParams(Struct):
+    dump: TensorArg | None
+    attention: AttentionArgs
+
+
+def rng_dump(a: Attention, features: Features, args: AttentionArgs) -> tuple[Launch, ...]:
+    """The launch that fills `rng_dump`, if there is one."""
+    if a.rng_dump is None:
+        return ()
+    kernel = _kernel("rng_dump", RngDumpParams, features, _THREADS, output=a.rng_dump.dtype)
+    params = RngDumpParams(dump=tensor_arg(a.rng_dump), attention=args)
+    return (Launch(kernel, min(a.batch * a.heads * a.seq_q, 1024), params.pack()),)
+
+
+class DeltaParams(Struct):
+    o: TensorArg | None
+    d_o: TensorArg | None
+    deltas: Ptr
+    zeroed: Ptr
+    zeroed_chunks: I64
+    descale_o: ScalarArg | None
+    descale_do: ScalarArg | None
+    attention: AttentionArgs
+
+
+def take_deltas(a: Attention, workspace: Arena) -> Address:
+    return in_workspace(workspace.take("deltas", a.batch * a.heads * a.seq_q * 4))
+
+
+def delta(problem: Backward, features: Features, args: AttentionArgs, deltas: Address, zeroed: range) -> Launch:
+    """Fill `deltas`, and zero the workspace's bytes `zeroed`, whole chunks. The next launch may overlap this one."""
+    a, fp8 = problem.attention, problem.fp8
+    chunked = has_whole_chunks(a.o) and has_whole_chunks(problem.do) and a.o.itemsize == problem.do.itemsize
+    lanes, rows = 8, 64
+    cfg = {"output": a.o.dtype, "gradient": problem.do.dtype, "chunked": chunked, "lanes": lanes, "rows": rows}
+    params = DeltaParams(
+        o=tensor_arg(a.o, chunked),
+        d_o=tensor_arg(problem.do, chunked),
+        deltas=deltas,
+        zeroed=in_workspace(zeroed.start),
+        zeroed_chunks=len(zeroed) // CHUNK_BYTES,
+        descale_o=scalar_arg(fp8.descale_o if fp8 else None),
+        descale_do=scalar_arg(fp8.descale_do if fp8 else None),
+        attention=args,
+    )
+    blocks = a.batch * a.heads * ceil_div(a.seq_q, rows)
+    return Launch(_kernel("delta", DeltaParams, features, 128, **cfg), blocks, params.pack())
+
+
+class SinkGradientParams(Struct):
+    d_sink: TensorArg | None
+    deltas: Ptr
+    attention: AttentionArgs
+
+
+def sink_gradient(problem: Backward, features: Features, args: AttentionArgs, deltas: Address) -> tuple[Launch, ...]:
+    """The launch that fills dSink, if there is one."""
+    if problem.dsink is None:
+        return ()
+    kernel = _kernel("sink_gradient", SinkGradientParams, features, _THREADS, 4 * _THREADS, output=problem.dsink.dtype)
+    params = SinkGradientParams(d_sink=tensor_arg(problem.dsink), deltas=deltas, attention=args)
+    return (Launch(kernel, problem.attention.heads, params.pack()),)
+
+
+class SumPartsParams(Struct):
+    out: TensorArg | None
+    parts: Ptr
+    count: I32
+    heads: I32
+    scale: ScalarArg | None
+    amax: Ptr
+    attention: AttentionArgs
+
+
+def take_parts(gradient: Operand, count: int, workspace: Arena) -> Address:
+    batch, heads, tokens, dim = gradient.dim
+    return in_workspace(workspace.take(f"parts of {gradient.uid}", batch * heads * count * tokens * dim * 4))
+
+
+def sum_parts(
+    gradient: Operand,
+    features: Features,
+    args: AttentionArgs,
+    parts: Address,
+    count: int,
+    *,
+    queries: bool = False,
+    scale: Scalar = 1.0,
+    amax: Operand | None = None,
+) -> Launch:
+    """Store the sum of `count` parts, times `scale`; padded rows become zeros. `queries` is true for dQ."""
+    batch, heads, tokens, dim = gradient.dim
+    rows = 16
+    cfg = {"output": gradient.dtype, "dim": dim, "rows": rows, "queries": queries}
+    params = SumPartsParams(
+        out=tensor_arg(gradient),
+        parts=parts,
+        count=count,
+        heads=heads,
+        scale=scalar_arg(scale),
+        amax=amax_address(amax),
+        attention=args,
+    )
+    kernel = _kernel("sum_parts", SumPartsParams, features, _THREADS, **cfg)
+    return Launch(kernel, batch * heads * ceil_div(tokens, rows), params.pack(), overlaps_previous=True)

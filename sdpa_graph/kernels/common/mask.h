@@ -1,0 +1,68 @@
+// Which keys a query sees, and so which tiles are empty, whole or cut.
+#pragma once
+
+#include "common/fragment.h"
+#include "common/sequence.h"
+
+// The diagonal band, within one sequence's live tokens: query i sees key j if i + low <= j < i + high.
+struct Band {
+  int len_q, len_kv, low, high;
+
+  DEVICE Band(const AttentionArgs& a, const Sequence& s) : len_q(s.len_q), len_kv(s.len_kv) {
+    int shift = diagonal_shift(a, s);
+    low = shift - a.left + 1;
+    high = shift + a.right + 1;
+  }
+
+  static DEVICE int diagonal_shift(const AttentionArgs& a, const Sequence& s) { return a.bottom_right ? s.len_kv - s.len_q : 0; }
+
+  // The keys that any of these queries sees.
+  DEVICE Range keys(Range queries) const {
+    int last = lesser(queries.end, len_q) - 1;
+    if (last < queries.begin) return {0, 0};
+    return {Features::kLeftBound ? greater(queries.begin + low, 0) : 0,
+            Features::kRightBound ? lesser(last + high, len_kv) : len_kv};
+  }
+
+  // The queries that see any of these keys.
+  DEVICE Range queries(Range keys) const {
+    int last = lesser(keys.end, len_kv) - 1;
+    if (last < keys.begin) return {0, 0};
+    return {Features::kRightBound ? greater(keys.begin - high + 1, 0) : 0,
+            Features::kLeftBound ? lesser(last - low + 1, len_q) : len_q};
+  }
+
+  // Whether a tile needs `apply`. Q's rows past the length are loaded as zeros and their results are discarded, so
+  // they need masking only where something other than Q could put a NaN in them.
+  DEVICE bool cuts(Range queries, Range keys) const {
+    return keys.end > len_kv || (!Features::kPlainScores && queries.end > len_q) ||
+           (Features::kRightBound && keys.end > queries.begin + high) ||
+           (Features::kLeftBound && keys.begin < queries.end - 1 + low);
+  }
+
+  // Hidden scores become -inf by selection, whatever they held.
+  template <class Layout> DEVICE void apply(Scores<Layout>& s, const Place<Layout>& place) const {
+    constexpr bool kLowerEdge = Layout::kKeyLines ? Features::kRightBound : Features::kLeftBound;
+    int begin[Layout::kLines], end[Layout::kLines];
+#pragma unroll
+    for (int l = 0; l < Layout::kLines; ++l) {
+      Range line{place.line[l], place.line[l] + 1};
+      Range seen = Layout::kKeyLines ? queries(line) : keys(line);
+      begin[l] = seen.begin - place.first;
+      end[l] = seen.end - place.first;
+    }
+    for_each_score<Layout>([&](int l, int e, int i) {
+      bool hidden = Layout::offset(e) >= end[l] || (kLowerEdge && Layout::offset(e) < begin[l]);
+      s[i] = hidden ? -infinity() : s[i];
+    });
+  }
+};
+
+// The block mask is applied by skipping tiles, so with one, a tile must lie inside a single block.
+constexpr int kMaskBlock = 128;
+
+DEVICE bool block_is_kept(const AttentionArgs& a, int batch, int head, int query, int key) {
+  if (!Features::kBlockMask) return true;
+  int column = key / kMaskBlock;
+  return dense_element<u8>(a.block_mask, batch, head, query / kMaskBlock, column / 8) >> (column % 8) & 1;
+}

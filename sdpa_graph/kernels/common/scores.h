@@ -1,0 +1,90 @@
+// From a product q.k to a score (scale, score_mod, bias, ALiBi), and from a score's gradient back to the product's.
+#pragma once
+
+#include "common/mask.h"
+
+class ScoreFunction {
+ public:
+  // Whether `apply` leaves the scale for the exponential to fold in. That loses a few bits, which fp32 cannot spare.
+  static constexpr bool kFolded = Features::kPlainScores && !kSame<Features::Element, float>;
+
+  DEVICE explicit ScoreFunction(const AttentionArgs& args) : a(args) {
+    attn_scale = Features::kPositiveScale ? a.constant_scale : as_float(a.scale);
+    scale = Features::kFp8 ? attn_scale * as_float(a.fp8.descale_q) * as_float(a.fp8.descale_k) : attn_scale;
+#pragma unroll
+    for (int n = 0; n < Features::kCaptured; ++n) {
+      scalars[n] = as_float(a.captured[n].scalar);
+      integers[n] = as_integer(a.captured[n].scalar);
+    }
+  }
+
+  // What dQ and dK are multiplied by at the end, in place of each score's gradient.
+  float attn_scale;
+
+  // The natural-log units in one unit of what `apply` gives. Always positive.
+  DEVICE float unit() const { return kFolded && folds() ? scale : 1.f; }
+
+  // Turns products into scores. `bias(line, e, index)` gives the bias, for engines that stage it themselves.
+  template <class Layout, class Bias>
+  DEVICE void apply(Scores<Layout>& s, const Sequence& sequence, const Place<Layout>& place, Bias bias) const {
+    if (kFolded && folds()) return;
+    float slopes[Layout::kLines];
+#pragma unroll
+    for (int l = 0; l < Layout::kLines; ++l) slopes[l] = Features::kAlibi ? alibi_slope(place.head[l]) : 0.f;
+    float shift = Band::diagonal_shift(a, sequence);
+    for_each_score<Layout>([&](int l, int e, int i) {
+      float x = s[i] * scale;
+      if (Features::kScoreMod) x = score_mod(Inputs{*this, place.at(l, e)}, x, 0.f);
+      if (Features::kBias) x += bias(l, e, i);
+      if (Features::kAlibi) {
+        // Only the last term varies along a line, so the conversion to float is done once for it.
+        Point origin = place.at(l, 0);
+        float along = Layout::offset(e) - Layout::offset(0);
+        x -= slopes[l] * fabsf(float(origin.query - origin.key) + shift + (Layout::kKeyLines ? along : -along));
+      }
+      s[i] = x;
+    });
+  }
+
+  template <class Layout> DEVICE void apply(Scores<Layout>& s, const Sequence& sequence, const Place<Layout>& place) const {
+    apply(s, sequence, place, [&](int l, int e, int) {
+      return to_float(score_element<Features::BiasElement>(a, a.bias, place.at(l, e)));
+    });
+  }
+
+  // Takes the gradients of the final scores, which are also the bias's, back through score_mod.
+  template <class Layout>
+  DEVICE void backpropagate(Scores<Layout>& ds, const Scores<Layout>& products, const Scores<Layout>& p,
+                            const Place<Layout>& place) const {
+    if (!Features::kScoreMod) return;
+    for_each_score<Layout>([&](int l, int e, int i) {
+      float gradient = score_mod_gradient(Inputs{*this, place.at(l, e)}, products[i] * scale, ds[i]);
+      ds[i] = p[i] == 0.f ? 0.f : gradient;  // the derivative at a hidden score may be NaN
+    });
+  }
+
+ private:
+  // A negative factor would pick the wrong maximum, and zero would give -inf * 0.
+  DEVICE bool folds() const { return Features::kPositiveScale || scale > 1e-30f; }
+
+  DEVICE float alibi_slope(int head) const {
+    int n = 1;
+    while (2 * n <= a.heads) n *= 2;
+    return fast_exp2((head < n ? -8.f * (head + 1) : -4.f * (2 * (head - n) + 1)) / n);
+  }
+
+  // What a generated expression reads.
+  struct Inputs {
+    const ScoreFunction& f;
+    Point p;
+    template <class T> DEVICE T load(int n) const { return score_element<T>(f.a, f.a.captured[n].tensor, p); }
+    DEVICE float scalar(int n) const { return f.scalars[n]; }
+    DEVICE i64 integer(int n) const { return f.integers[n]; }
+    DEVICE int index(int axis) const { return axis == -1 ? p.key : axis == -2 ? p.query : axis == -3 ? p.head : p.batch; }
+  };
+
+  const AttentionArgs& a;
+  float scale;
+  float scalars[Features::kCaptured + 1];
+  i64 integers[Features::kCaptured + 1];
+};

@@ -1,0 +1,43 @@
+// A batch entry's tokens: how many are live, and where they are stored (dense, padded, ragged or paged).
+#pragma once
+
+#include "common/tensor.h"
+
+struct Sequence {
+  int batch, len_q, len_kv;
+};
+
+// Lengths come from the device unchecked, so they are clamped to the declared dims.
+DEVICE Sequence sequence_of(const AttentionArgs& a, int batch) {
+  if (!Features::kLengths) return {batch, a.seq_q, a.seq_kv};
+  return {batch, clamp(dense_element<int>(a.len_q, batch), 0, a.seq_q), clamp(dense_element<int>(a.len_kv, batch), 0, a.seq_kv)};
+}
+
+// The first element of a token's row, in a tensor that is not paged.
+template <class T> DEVICE T* row_of(const TensorArg& t, int batch, int head, int token) {
+  return reinterpret_cast<T*>(t.data) + batch_start<Features::kRagged>(t, batch) + head * t.stride[1] + token * t.stride[2];
+}
+
+// The rows that an output must have written: a dense tensor's padding becomes zeros, a ragged one has none.
+DEVICE int stored_rows(const TensorArg& t, int live, int declared) { return Features::kRagged && t.offsets ? live : declared; }
+
+// One sequence's table. Ask only for live tokens: entries past them need not exist.
+struct PageTable {
+  const int* entries;
+  i64 stride;
+  int last_page;
+
+  DEVICE PageTable(const PagesArg& pages, int batch)
+      : entries(row_of<int>(pages.table, batch, 0, 0)), stride(pages.table.stride[2]), last_page(pages.pool_size - 1) {}
+
+  DEVICE int page(int entry) const { return clamp(entries[entry * stride], 0, last_page); }
+};
+
+// The total of `count(sequence)` over the batch entries before `batch`. A whole wave calls this together.
+template <class Count> DEVICE i64 total_before(const AttentionArgs& a, int batch, Count count) {
+  if (!Features::kLengths) return i64(batch) * count(sequence_of(a, 0));
+  int total = 0;
+  for (int b = lane_index(); b < batch; b += kWaveSize) total += count(sequence_of(a, b));
+  for (int mask = kWaveSize / 2; mask; mask /= 2) total += shuffle_xor(total, mask);
+  return total;
+}
