@@ -32,6 +32,11 @@ class RandomDropout:
     seed: Scalar
     offset: Scalar
 
+    @property
+    def threshold(self) -> int:
+        """A score is kept if its 16-bit draw is at least this."""
+        return min(65535, round(self.probability * 65536))
+
 
 @dataclass(frozen=True, slots=True)
 class MaskDropout:
