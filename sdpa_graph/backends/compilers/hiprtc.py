@@ -1,0 +1,55 @@
+"""AMD's run-time compiler, through hip-python."""
+
+import importlib
+import re
+from pathlib import Path
+from typing import Any
+
+from sdpa_graph.backends.architectures import Architecture
+from sdpa_graph.backends.compilers.base import AMD_FLAGS, GpuCompiler
+from sdpa_graph.backends.compilers.rtc import checked, run_program
+from sdpa_graph.backends.detection import INSTALL_HIP
+from sdpa_graph.backends.launch import Kernel
+from sdpa_graph.errors import CompileError
+
+# A release of HIP from which on hipRTC knows the target. One that does not know it crashes the process.
+_KNOWN_SINCE = {
+    **dict.fromkeys(("gfx90a", "gfx942", "gfx1100", "gfx1101", "gfx1102"), (6, 0)),
+    **dict.fromkeys(("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1200", "gfx1201"), (6, 3)),
+    **dict.fromkeys(("gfx950", "gfx1153"), (7, 0)),
+}
+
+
+class Hiprtc(GpuCompiler):
+    def __init__(self, arch: Architecture) -> None:
+        try:
+            package = importlib.import_module("hip")
+            self._api = package.hiprtc
+            self._api.hiprtcVersion()  # loads the library; its answer is the same in every release
+            major, minor, patch = _version_of_file() or _version_of_runtime(package.hip)
+        except (ImportError, RuntimeError) as error:
+            raise CompileError(f"hipRTC is missing ({INSTALL_HIP})") from error
+        needed = _KNOWN_SINCE.get(arch.compiler_target)
+        if needed is None or (major, minor) < needed:
+            advice = f" (install ROCm {needed[0]}.{needed[1]} or later)" if needed else ""
+            raise CompileError(f"hipRTC {major}.{minor} does not know {arch.compiler_target}{advice}")
+        flags = (f"--offload-arch={arch.compiler_target}", *AMD_FLAGS)
+        super().__init__(arch, f"hipRTC {major}.{minor}.{patch}", flags)
+
+    def _run(self, kernel: Kernel, headers: dict[str, str]) -> tuple[bytes | None, str]:
+        return run_program(self._api, "hiprtc", "Code", kernel, headers, self.flags)
+
+
+def _version_of_file() -> tuple[int, ...] | None:
+    """From the name of the loaded library, such as libhiprtc.so.6.3.42134. Some wheels ship it with no number."""
+    try:
+        found = re.search(r"/libhiprtc\.so\.([0-9]+)\.([0-9]+)\.([0-9]+)", Path("/proc/self/maps").read_text())
+    except OSError:
+        return None
+    return tuple(map(int, found.groups())) if found else None
+
+
+def _version_of_runtime(hip: Any) -> tuple[int, ...]:
+    """The second choice, because asking starts the runtime."""
+    (number,) = checked(*hip.hipRuntimeGetVersion())
+    return number // 10_000_000, number // 100_000 % 100, number % 100_000
