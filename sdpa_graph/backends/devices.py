@@ -9,7 +9,6 @@ import warnings
 from sdpa_graph.backends.architectures import ARCHITECTURES
 from sdpa_graph.backends.detection import survey_cuda, survey_hip
 from sdpa_graph.backends.device import Device
-from sdpa_graph.errors import DeviceError
 
 _opened: dict[str, Device] = {}
 _opening = threading.Lock()
@@ -69,4 +68,10 @@ def _open(name: str) -> Device:
         from sdpa_graph.backends.emulate import EmulatedDevice
 
         return EmulatedDevice(ARCHITECTURES[detail])
-    raise DeviceError(name)
+    if kind == "cuda":
+        from sdpa_graph.backends.cuda import CudaDevice
+
+        return CudaDevice(int(detail))
+    from sdpa_graph.backends.hip import HipDevice
+
+    return HipDevice(int(detail))

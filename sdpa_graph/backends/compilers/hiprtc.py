@@ -1,14 +1,12 @@
 """AMD's run-time compiler, through hip-python."""
 
-import importlib
 import re
-from pathlib import Path
-from typing import Any
 
 from sdpa_graph.backends.architectures import Architecture
 from sdpa_graph.backends.compilers.base import AMD_FLAGS, GpuCompiler
 from sdpa_graph.backends.compilers.rtc import checked, run_program
 from sdpa_graph.backends.detection import INSTALL_HIP
+from sdpa_graph.backends.hip_libraries import load_compiler, load_runtime, loaded_file
 from sdpa_graph.backends.launch import Kernel
 from sdpa_graph.errors import CompileError
 
@@ -23,10 +21,8 @@ _KNOWN_SINCE = {
 class Hiprtc(GpuCompiler):
     def __init__(self, arch: Architecture) -> None:
         try:
-            package = importlib.import_module("hip")
-            self._api = package.hiprtc
-            self._api.hiprtcVersion()  # loads the library; its answer is the same in every release
-            major, minor, patch = _version_of_file() or _version_of_runtime(package.hip)
+            self._api = load_compiler()
+            major, minor, patch = _version()
         except (ImportError, RuntimeError) as error:
             raise CompileError(f"hipRTC is missing ({INSTALL_HIP})") from error
         needed = _KNOWN_SINCE.get(arch.compiler_target)
@@ -40,16 +36,9 @@ class Hiprtc(GpuCompiler):
         return run_program(self._api, "hiprtc", "Code", kernel, headers, self.flags)
 
 
-def _version_of_file() -> tuple[int, ...] | None:
-    """From the name of the loaded library, such as libhiprtc.so.6.3.42134. Some wheels ship it with no number."""
-    try:
-        found = re.search(r"/libhiprtc\.so\.([0-9]+)\.([0-9]+)\.([0-9]+)", Path("/proc/self/maps").read_text())
-    except OSError:
-        return None
-    return tuple(map(int, found.groups())) if found else None
-
-
-def _version_of_runtime(hip: Any) -> tuple[int, ...]:
-    """The second choice, because asking starts the runtime."""
-    (number,) = checked(*hip.hipRuntimeGetVersion())
+def _version() -> tuple[int, ...]:
+    """hiprtcVersion gives 9.0 in every release, and asking the runtime starts it, so the file's name comes first."""
+    if numbered := re.search(r"\.so\.([0-9]+)\.([0-9]+)\.([0-9]+)", str(loaded_file("hiprtc"))):
+        return tuple(map(int, numbered.groups()))
+    (number,) = checked(*load_runtime().hipRuntimeGetVersion())
     return number // 10_000_000, number // 100_000 % 100, number % 100_000

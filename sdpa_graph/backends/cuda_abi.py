@@ -1,0 +1,79 @@
+"""The CUDA driver's functions that run on every launch, as C function pointers, with the structs of cuda.h.
+
+cuda-bindings builds Python objects on each call, and cannot encode a tensor map in place or at the alignment that
+the driver asks for. Arguments here must be ctypes objects, but for a C int: converting them would double a call's cost.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from sdpa_graph.backends.launch import Launch, TensorMap
+
+ABI_VERSION = 12000  # CUDA 12.0, the first with tensor maps
+
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+# CUtensorMapDataType, by itemsize: UINT8, UINT16, FLOAT32, UINT64. Only a reducing copy cares for more than the size.
+_DATA_TYPES = {1: 0, 2: 1, 4: 7, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by bytes
+_L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}  # CUtensorMapL2promotion, by bytes
+_NO_INTERLEAVE = _FILL_WITH_ZEROS = 0
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+class EntryPoints:
+    def __init__(self, address_of: Callable[[bytes], int]) -> None:
+        # A launch blocks when the queue is full, so it lets go of the interpreter's lock. The others never block.
+        blocking, brief = ctypes.CFUNCTYPE(c_int), ctypes.PYFUNCTYPE(c_int)
+        self.launch: Any = blocking(address_of(b"cuLaunchKernelEx"))
+        self.get_context: Any = brief(address_of(b"cuCtxGetCurrent"))
+        self.push_context: Any = brief(address_of(b"cuCtxPushCurrent"))
+        self.pop_context: Any = brief(address_of(b"cuCtxPopCurrent"))
+        self.encode_map: Any = brief(address_of(b"cuTensorMapEncodeTiled"))
+        self.move_map: Any = brief(address_of(b"cuTensorMapReplaceAddress"))
+
+
+def launch_config(launch: Launch, may_overlap: bool) -> LaunchConfig:
+    config = LaunchConfig((launch.blocks, 1, 1), (launch.kernel.threads, 1, 1), launch.kernel.shared_bytes)
+    attributes: list[tuple[int, int, tuple[int, ...]]] = []
+    if launch.cluster > 1:
+        attributes.append((_CLUSTER_DIMENSION, 0, (launch.cluster, 1, 1)))
+    if launch.overlaps_previous and may_overlap:
+        attributes.append((_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+    if attributes:
+        config.attributes = (_LaunchAttribute * len(attributes))(*attributes)
+        config.attribute_count = len(attributes)
+    return config
+
+
+def encode_arguments(layout: TensorMap, address: c_void_p) -> tuple[Any, ...]:
+    """Those of cuTensorMapEncodeTiled, after the descriptor's own address."""
+    rank = len(layout.dim)
+    return (
+        _DATA_TYPES[layout.itemsize],
+        rank,
+        address,
+        (c_uint64 * rank)(*layout.dim),
+        (c_uint64 * rank)(*layout.stride_bytes),
+        (c_uint32 * rank)(*layout.box),
+        (c_uint32 * rank)(*(1,) * rank),
+        _NO_INTERLEAVE,
+        _SWIZZLES[layout.swizzle_bytes],
+        _L2_PROMOTIONS[layout.l2_fetch_bytes],
+        _FILL_WITH_ZEROS,
+    )

@@ -1,0 +1,107 @@
+"""AMD GPUs, through HIP's runtime. This has run against a test double of the runtime, never on a GPU."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from sdpa_graph.backends.arguments import BoundArguments
+from sdpa_graph.backends.detection import INSTALL_HIP
+from sdpa_graph.backends.device import Runner
+from sdpa_graph.backends.gpu import Calls, Function, GpuDevice
+from sdpa_graph.backends.hip_libraries import load_runtime
+from sdpa_graph.backends.launch import Launch
+from sdpa_graph.errors import DeviceError
+
+_MOST_THREADS = 2**32 - 1  # of a grid: the hardware counts threads, not blocks
+
+
+class HipDevice(GpuDevice):
+    _calls = Calls(
+        allocate="hipMalloc",
+        free="hipFree",
+        upload="hipMemcpyHtoD",
+        download="hipMemcpyDtoH",
+        fill="hipMemsetD8Async",
+        synchronize_device="hipDeviceSynchronize",
+        create_stream="hipStreamCreateWithFlags",
+        destroy_stream="hipStreamDestroy",
+        synchronize_stream="hipStreamSynchronize",
+        create_event="hipEventCreateWithFlags",
+        destroy_event="hipEventDestroy",
+        record_event="hipEventRecord",
+        elapsed_ms="hipEventElapsedTime",
+        load_module="hipModuleLoadData",
+        get_function="hipModuleGetFunction",
+    )
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            runtime = load_runtime()
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(f"to use an AMD GPU, {INSTALL_HIP} ({error})") from error
+        super().__init__("hip", ordinal, runtime)
+
+    def _count_devices(self) -> int:
+        status, count = self._api.hipGetDeviceCount()
+        if status == self._api.hipError_t.hipErrorNoDevice:
+            raise DeviceError(
+                f"there is no device {self.name}: HIP finds no AMD GPU (hipErrorNoDevice). Check the amdgpu driver, "
+                "access to /dev/kfd and HIP_VISIBLE_DEVICES, or use emulate:ARCH to run the kernels on the CPU"
+            )
+        if status:
+            raise self._failure("hipGetDeviceCount", status)
+        return int(count)
+
+    def _describe(self) -> tuple[str, str, int]:
+        try:
+            properties = self._call("hipGetDeviceProperties", self.ordinal)
+            name, target = properties.name, properties.gcnArchName
+        except TypeError:  # hip-python 6 and 7 fill the caller's struct, and give bytes
+            self._call("hipGetDeviceProperties", properties := self._api.hipDeviceProp_t(), self.ordinal)
+            name, target = properties.name.decode(), properties.gcnArchName.decode()
+        return name, target.partition(":")[0], properties.multiProcessorCount  # "gfx942:sramecc+:xnack-"
+
+    def _explain(self, status: int) -> str:
+        return str(self._api.hipError_t(status).name)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        before = self._call("hipGetDevice")
+        if before == self.ordinal:
+            yield
+            return
+        self._call("hipSetDevice", self.ordinal)
+        try:
+            yield
+        finally:
+            self._api.hipSetDevice(before)
+
+    def _admit(self, function: Function, launch: Launch) -> None:
+        """Unlike CUDA, HIP gives a launch all of the LDS without being asked."""
+        if launch.blocks * launch.kernel.threads > _MOST_THREADS or launch.cluster > 1:
+            raise DeviceError(
+                f"{self.name}: {launch.kernel.name} needs {launch.blocks} blocks of {launch.kernel.threads} threads in "
+                f"clusters of {launch.cluster}; HIP takes under 2³² threads, and no clusters"
+            )
+
+    def _exclusive_runner(self, launches: Sequence[Launch], handles: Sequence[int], slots: Mapping[int, int]) -> Runner:
+        arguments = BoundArguments(launches, slots)
+        steps = [
+            ((handle, launch.blocks, 1, 1, launch.kernel.threads, 1, 1, launch.kernel.shared_bytes), parameters, launch)
+            for handle, parameters, launch in zip(handles, arguments.parameters, launches, strict=True)
+        ]
+        get_device, queue = self._api.hipGetDevice, self._api.hipModuleLaunchKernel
+
+        def queue_all(stream: int) -> None:
+            for shape, parameters, launch in steps:
+                if status := queue(*shape, stream, parameters, None)[0]:
+                    raise self._failure(f"the launch of {launch.kernel.name}", status)
+
+        def run(addresses: Sequence[int], stream: int) -> None:
+            arguments.bind(addresses)
+            if get_device() == (0, self.ordinal):
+                queue_all(stream)
+            else:
+                with self._current():
+                    queue_all(stream)
+
+        return run

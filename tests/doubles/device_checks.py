@@ -1,0 +1,275 @@
+"""The GPU devices, through the real bindings, on a double of the runtime. test_gpu_devices.py runs this file."""
+
+import ctypes
+import functools
+import os
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from sdpa_graph.backends.devices import open_device
+from sdpa_graph.backends.launch import (
+    WORKSPACE,
+    AddressPatch,
+    Arguments,
+    Kernel,
+    Launch,
+    TensorMap,
+    TensorMapPatch,
+    ValuePatch,
+)
+from sdpa_graph.errors import DeviceError
+from sdpa_graph.planning.kernel_cache import binaries_for
+
+KIND = os.environ["DOUBLE_KIND"]
+DOUBLE = ctypes.CDLL(os.environ["DOUBLE_LIBRARY"])
+DOUBLE.double_launches.restype = ctypes.c_char_p
+MEMORY, STREAMS, EVENTS, MODULES = range(4)
+SLOTS = {7: 0, 8: 1, WORKSPACE: 2}
+STRUCT_BYTES = 192
+LAYOUT = TensorMap(2, (64, 100, 3, 2, 1), (128, 12800, 1 << 36, 0), (64, 128, 1, 1, 1), 128, 256)
+
+cuda_only = pytest.mark.skipif(KIND != "cuda", reason="only CUDA has it")
+hip_only = pytest.mark.skipif(KIND != "hip", reason="only HIP has it")
+
+
+class Launched(NamedTuple):
+    name: str
+    device: int
+    stream: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int
+    overlaps: int
+    words: list[int]
+
+
+def launched():
+    rows = [line.split() for line in DOUBLE.double_launches().decode().splitlines()]
+    DOUBLE.double_record(STRUCT_BYTES)
+    return [Launched(name, *map(int, rest[:7]), list(map(int, rest[7:]))) for name, *rest in rows]
+
+
+def make_launch(*patches, name="probe", shared_bytes=0, blocks=16, **options):
+    entry = f'extern "C" __attribute__((global)) void {name}(Params p) {{}}'
+    kernel = Kernel(name, f"struct Params {{ char bytes[{STRUCT_BYTES}]; }};\n{entry}", 128, shared_bytes)
+    return Launch(kernel, blocks, Arguments(struct.pack("24Q", *range(24)), patches), **options)
+
+
+def prepare(device, *launches):
+    return device.prepare(launches, binaries_for([launch.kernel for launch in launches], device.target), SLOTS)
+
+
+def run_python(code, **environment):
+    prelude = (
+        "import ctypes, os\nfrom sdpa_graph.backends.devices import *\n"
+        "double = ctypes.CDLL(os.environ['DOUBLE_LIBRARY'])\n"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", prelude + code],
+        env=os.environ | environment,
+        text=True,
+        capture_output=True,
+        timeout=120,
+    )
+
+
+@pytest.fixture
+def device():
+    """The second one, which is never the thread's own. Each test must leave the thread as it found it."""
+    launched()
+    before = [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))]
+    yield open_device(f"{KIND}:1")
+    assert [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))] == before
+
+
+def test_describes_itself(device):
+    assert (device.name, device.memory, device.ordinal, device.description) == (f"{KIND}:1", KIND, 1, "Double 1")
+    assert device.target.arch.name == {"cuda": "sm_90", "hip": "gfx942"}[KIND]
+    assert device.target.multiprocessors == 131
+    with pytest.raises(DeviceError, match=f"no device {KIND}:2: this process sees 2"):
+        open_device(f"{KIND}:2")
+
+
+def test_memory_round_trip_waits_for_queued_work(device):
+    data, back = np.arange(100, dtype=np.uint8), np.zeros(100, np.uint8)
+    address, stream, run = device.allocate(100), device.create_stream(), prepare(device, make_launch())
+    run([0, 0, 0], stream)
+    device.upload(address, data.ctypes.data, 100)
+    device.fill(address + 90, 255, 10, stream)
+    run([0, 0, 0], stream)
+    device.download(back.ctypes.data, address, 100)
+    assert back.tolist() == [*range(90), *[255] * 10]
+    device.synchronize(stream)
+    device.destroy_stream(stream)
+    device.free(address)
+
+
+def test_empty_requests_are_harmless(device):
+    address = device.allocate(0)
+    device.fill(address, 0, 0, 0)
+    device.upload(address, 0, 0)
+    device.free(address)
+    prepare(device, make_launch(blocks=0))([0, 0, 0], 0)
+    assert launched() == []
+
+
+def test_failures_name_the_device_and_the_call(device):
+    with pytest.raises(DeviceError, match=rf"(?i){KIND}:1: \w+alloc failed with \w*out_?of_?memory"):
+        device.allocate(1 << 40)
+    with pytest.raises(DeviceError, match="the launch of probe failed"):
+        prepare(device, make_launch())([0, 0, 0], 0xBAD)
+    with pytest.raises(DeviceError, match="blocks"):
+        prepare(device, make_launch(blocks=1 << (31 if KIND == "cuda" else 25)))
+
+
+def test_launches_carry_their_shape_and_each_calls_arguments(device):
+    value, stream = ctypes.c_uint64(), device.create_stream()
+    first = make_launch(
+        AddressPatch(0, 7), AddressPatch(16, WORKSPACE, 48), ValuePatch(24, 8, 4), shared_bytes=64 << 10
+    )
+    run = prepare(device, first, make_launch(AddressPatch(8, 7, -16), name="second", blocks=3))
+    for address, number in ((1 << 46, 5), (1 << 46, 6), (4096, 7)):
+        value.value = 1 << 32 | number
+        run([address, ctypes.addressof(value), 512], stream)
+        assert launched() == [
+            ("probe", 1, stream, 16, 128, 64 << 10, 1, 0, [address, 1, 560, number, *range(4, 24)]),
+            ("second", 1, stream, 3, 128, 0, 1, 0, [0, address - 16, *range(2, 24)]),
+        ]
+    device.destroy_stream(stream)
+
+
+def test_runs_on_the_threads_own_device_too():
+    own = open_device(f"{KIND}:0")
+    run = prepare(own, make_launch(AddressPatch(0, 7)))
+    with own._current():
+        run([256, 0, 0], 0)
+        assert DOUBLE.double_current_device() == 0
+    assert [(row.device, row.words[0]) for row in launched()[-1:]] == [(0, 256)]
+
+
+def test_threads_never_see_each_others_arguments(device):
+    run, streams = prepare(device, make_launch(AddressPatch(0, 7))), [device.create_stream() for _ in range(8)]
+
+    def work(stream):
+        before = DOUBLE.double_current_device()
+        for _ in range(100):
+            run([stream, 0, 0], stream)
+        return DOUBLE.double_current_device() == before
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, streams))
+    rows = launched()
+    assert len(rows) == 800 and all(row.words[0] == row.stream for row in rows)
+    for stream in streams:
+        device.destroy_stream(stream)
+
+
+def test_a_binary_is_loaded_once_for_each_device(device):
+    before = DOUBLE.double_count(MODULES)
+    for each in (device, device, open_device(f"{KIND}:0")):
+        for shared_bytes in (50 << 10, 60 << 10, 1 << 10):
+            prepare(each, make_launch(name="once", shared_bytes=shared_bytes))([0, 0, 0], 0)
+    assert DOUBLE.double_count(MODULES) == before + 2
+
+
+def test_loads_and_runs_during_a_capture(device):
+    DOUBLE.double_capture(1)
+    try:
+        prepare(device, make_launch(name="captured", shared_bytes=60 << 10))([0, 0, 0], 0)
+    finally:
+        DOUBLE.double_capture(0)
+    assert [row.name for row in launched()] == ["captured"]
+    assert KIND == "hip" or DOUBLE.double_capture_mode() == 0
+
+
+@pytest.mark.parametrize("flush_cache", [False, True])
+def test_times_each_call(device, flush_cache):
+    run = prepare(device, make_launch(), make_launch())
+    assert device.time_ms(functools.partial(run, [0, 0, 0], 0), 0, 3, flush_cache) == [2.0] * 3
+    with pytest.raises(ZeroDivisionError):  # the fixture checks that nothing leaks
+        device.time_ms(lambda: 1 / 0, 0, 3, flush_cache)
+
+
+@cuda_only
+def test_clusters_and_overlap(device):
+    options = [(1, True), (2, True), (16, False), (1, True)]
+    launches = [
+        make_launch(cluster=size, overlaps_previous=overlaps, shared_bytes=227 << 10) for size, overlaps in options
+    ]
+    prepare(device, *launches)([0, 0, 0], 0)
+    assert [(row.cluster, row.overlaps) for row in launched()] == [(1, 0), (2, 1), (16, 0), (1, 1)]
+
+
+@cuda_only
+def test_tensor_maps_follow_their_buffers(device):
+    run = prepare(device, make_launch(TensorMapPatch(64, 7, LAYOUT, 32), AddressPatch(0, 7)))
+    for address in (1 << 40, 1 << 40, 4096):
+        run([address, 0, 0], 0)
+        ((*_, words),) = launched()
+        box = sum(extent << 10 * axis for axis, extent in enumerate(LAYOUT.box))
+        assert words[0] == words[8] - 32 == address
+        assert words[10:23] == [2, 128, 256, *LAYOUT.dim, *LAYOUT.stride_bytes, box]
+
+
+@cuda_only
+def test_a_rejected_tensor_map_stops_the_whole_program(device):
+    too_wide = replace(LAYOUT, swizzle_bytes=64)
+    with pytest.raises(DeviceError, match=r"describing TensorMap.*CUDA_ERROR_INVALID_VALUE"):
+        prepare(device, make_launch(), make_launch(TensorMapPatch(64, 7, too_wide)))([4096, 0, 0], 0)
+    assert launched() == []
+
+
+@cuda_only
+def test_our_structs_and_numbers_are_those_of_the_bindings():
+    from cuda.bindings import driver
+
+    from sdpa_graph.backends import cuda_abi
+
+    ours = cuda_abi.launch_config(make_launch(shared_bytes=99, cluster=4, overlaps_previous=True), True)
+    ours.stream = 1 << 40
+    theirs = driver.CUlaunchConfig(_ptr=ctypes.addressof(ours))
+    assert (theirs.gridDimX, theirs.blockDimX, theirs.sharedMemBytes, theirs.numAttrs) == (16, 128, 99, 2)
+    assert int(theirs.hStream) == 1 << 40
+    cluster, overlap = (driver.CUlaunchAttribute(_ptr=ctypes.addressof(ours.attributes[i])) for i in range(2))
+    assert (cluster.id.name, cluster.value.clusterDim.x) == ("CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION", 4)
+    assert overlap.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+    assert overlap.value.programmaticStreamSerializationAllowed == 1
+    for itemsize, name in {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "UINT64"}.items():
+        kind, *_, swizzle, promotion, _ = cuda_abi.encode_arguments(replace(LAYOUT, itemsize=itemsize), None)
+        assert driver.CUtensorMapDataType(kind).name.endswith(name)
+    assert driver.CUtensorMapSwizzle(swizzle).name.endswith("_128B")
+    assert driver.CUtensorMapL2promotion(promotion).name.endswith("_256B")
+
+
+@cuda_only
+def test_nothing_starts_before_it_is_needed_and_a_late_fork_is_explained():
+    result = run_python(
+        "resolve_name('cuda'), resolve_name(None)\n"
+        "print(double.double_started())\n"
+        "device = open_device('cuda')\n"
+        "print(double.double_contexts(), flush=True)\n"
+        "os.wait() if os.fork() else device.allocate(1)"
+    )
+    assert result.stdout.split() == ["0", "0"]
+    assert "in use before this process forked" in result.stderr
+
+
+@hip_only
+def test_an_unknown_chip_is_refused():
+    assert (
+        "is a gfx803, for which there are no kernels" in run_python("open_device('hip')", DOUBLE_CHIP="gfx803").stderr
+    )
+
+
+@hip_only
+def test_uses_the_runtime_that_a_framework_has_loaded():
+    code = "print(open_device('hip').description, os.environ['ROCM_PATH'])"
+    assert run_python(code, ROCM_PATH="/nowhere", LD_LIBRARY_PATH="").stdout == "Double 0 /nowhere\n"

@@ -1,0 +1,173 @@
+// What the test doubles of the CUDA driver and the HIP runtime share: two devices whose memory is the host's.
+// Kernels are recorded, not run. A call that breaks its documented rules prints the rule and returns an error.
+#include <elf.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#define API extern "C" __attribute__((visibility("default"))) int
+#define REQUIRE(rule, error) \
+  if (!(rule)) return std::fprintf(stderr, "%s breaks: %s\n", __func__, #rule), (error)
+#define TRY(call) \
+  if (int status = (call)) return status
+
+// Both runtimes number these alike.
+enum { kInvalidValue = 1, kOutOfMemory = 2, kNotInitialized = 3, kInvalidDevice = 101, kInvalidImage = 200,
+       kInvalidContext = 201, kInvalidHandle = 400, kNotFound = 500, kNotReady = 600, kCaptureUnsupported = 900 };
+constexpr int kDevices = 2;
+
+enum class Kind { memory, stream, event, module, function };
+struct Object {
+  Kind kind;
+  int device;
+  size_t size = 0;  // of memory, or the dynamic shared memory that a function may have
+  std::string text;  // a module's image, or a function's name
+  long recorded_at = -1;  // an event's tick
+  bool wide_clusters = false;
+};
+
+static std::recursive_mutex mutex;
+#define LOCK std::lock_guard<std::recursive_mutex> lock(mutex)
+static std::map<uintptr_t, Object> objects;
+static std::string launches;
+static long ticks, finished_ticks;  // a launch takes one tick, which is a millisecond
+static size_t parameter_bytes;
+static thread_local bool capturing;
+
+// These two are each runtime's own. The first gives -1 for none.
+static int current_device();
+static bool capture_forbids_unsafe_calls();
+
+static Object* find(uintptr_t handle, Kind kind) {
+  auto found = objects.find(handle);
+  return found != objects.end() && found->second.kind == kind && found->second.device == current_device() ? &found->second : nullptr;
+}
+
+static int create(uintptr_t* handle, Kind kind, size_t size = 0, std::string text = "") {
+  LOCK;
+  REQUIRE(current_device() >= 0, kInvalidContext);
+  REQUIRE(!capture_forbids_unsafe_calls(), kCaptureUnsupported);
+  void* memory = nullptr;
+  if (size >> 36 || posix_memalign(&memory, 256, kind == Kind::memory ? size : 1)) return kOutOfMemory;
+  objects[*handle = uintptr_t(memory)] = Object{kind, current_device(), size, text};
+  return 0;
+}
+
+static int destroy(uintptr_t handle, Kind kind) {
+  LOCK;
+  REQUIRE(find(handle, kind), kInvalidHandle);
+  objects.erase(handle);
+  std::free((void*)handle);
+  return 0;
+}
+
+static int check_stream(uintptr_t stream) {
+  REQUIRE(current_device() >= 0, kInvalidContext);
+  REQUIRE(stream == 0 || find(stream, Kind::stream), kInvalidHandle);
+  return 0;
+}
+
+static int check_memory(uintptr_t address, size_t size) {
+  auto block = objects.upper_bound(address);
+  REQUIRE(block-- != objects.begin() && find(block->first, Kind::memory), kInvalidValue);
+  REQUIRE(address + size <= block->first + block->second.size, kInvalidValue);
+  return 0;
+}
+
+static int allocate(uintptr_t* address, size_t size) {
+  REQUIRE(size > 0, kInvalidValue);
+  return create(address, Kind::memory, size);
+}
+
+static int copy(uintptr_t to, uintptr_t from, size_t size, uintptr_t on_device) {
+  LOCK;
+  TRY(check_memory(on_device, size));
+  REQUIRE(finished_ticks == ticks, kNotReady);  // no rule of the runtime, but what our copies promise
+  std::memcpy((void*)to, (void*)from, size);
+  return 0;
+}
+
+static int fill(uintptr_t address, unsigned char byte, size_t size, uintptr_t stream) {
+  LOCK;
+  TRY(check_stream(stream));
+  TRY(check_memory(address, size));
+  if (size < 256 << 20) std::memset((void*)address, byte, size);  // nobody reads what flushes the cache
+  return 0;
+}
+
+static int synchronize(uintptr_t stream) {
+  LOCK;
+  TRY(check_stream(stream));
+  REQUIRE(!capturing, kCaptureUnsupported);
+  finished_ticks = ticks;
+  return 0;
+}
+
+static int record(uintptr_t event, uintptr_t stream) {
+  LOCK;
+  TRY(check_stream(stream));
+  REQUIRE(find(event, Kind::event), kInvalidHandle);
+  objects[event].recorded_at = ticks;
+  return 0;
+}
+
+static int elapsed(float* ms, uintptr_t start, uintptr_t end) {
+  LOCK;
+  for (uintptr_t event : {start, end}) REQUIRE(find(event, Kind::event) && objects[event].recorded_at >= 0, kInvalidHandle);
+  REQUIRE(objects[end].recorded_at <= finished_ticks, kNotReady);
+  *ms = objects[end].recorded_at - objects[start].recorded_at;
+  return 0;
+}
+
+static int load_module(uintptr_t* module, const char* image, int machine) {
+  auto* header = (const Elf64_Ehdr*)image;
+  REQUIRE(!std::memcmp(image, ELFMAG, SELFMAG) && header->e_machine == machine, kInvalidImage);
+  return create(module, Kind::module, 0, std::string(image, header->e_shoff + header->e_shnum * header->e_shentsize));
+}
+
+static int get_function(uintptr_t* function, uintptr_t module, const char* name, size_t shared_bytes) {
+  LOCK;
+  REQUIRE(find(module, Kind::module), kInvalidHandle);
+  REQUIRE(objects[module].text.find(name + std::string(1, '\0')) != std::string::npos, kNotFound);
+  return create(function, Kind::function, shared_bytes, name);
+}
+
+// Takes the grid, the block and the shared bytes as seven numbers.
+static int launch(uintptr_t function, const unsigned* shape, uintptr_t stream, void** parameters, void** extra,
+                  unsigned cluster = 1, bool overlaps = false) {
+  if (parameter_bytes) usleep(20);  // lets another thread overwrite the parameters, if it can
+  LOCK;
+  TRY(check_stream(stream));
+  Object* kernel = find(function, Kind::function);
+  REQUIRE(kernel, kInvalidHandle);
+  REQUIRE(parameters && parameters[0] && !extra, kInvalidValue);
+  REQUIRE(shape[0] >= 1 && shape[0] < 1u << 31 && shape[1] == 1 && shape[2] == 1, kInvalidValue);
+  REQUIRE(shape[3] >= 1 && shape[3] <= 1024 && shape[4] == 1 && shape[5] == 1, kInvalidValue);
+  REQUIRE(shape[6] <= kernel->size, kInvalidValue);
+  REQUIRE(shape[0] % cluster == 0 && cluster <= (kernel->wide_clusters ? 16 : 8), kInvalidValue);
+  ++ticks;
+  if (!parameter_bytes) return 0;
+  launches += kernel->text;
+  for (size_t number : {size_t(kernel->device), stream, size_t(shape[0]), size_t(shape[3]), size_t(shape[6]), size_t(cluster), size_t(overlaps)})
+    launches += ' ' + std::to_string(number);
+  for (size_t word = 0; word < parameter_bytes / 8; ++word) launches += ' ' + std::to_string(((uint64_t*)parameters[0])[word]);
+  launches += '\n';
+  return 0;
+}
+
+// For the tests. Launches are recorded, with this many bytes of their struct, once it is not 0.
+API double_record(int bytes) { return launches.clear(), parameter_bytes = bytes, 0; }
+extern "C" const char* double_launches() { return launches.c_str(); }
+API double_capture(int on) { return capturing = on, 0; }
+API double_current_device() { return current_device(); }
+API double_count(int kind) {
+  int count = 0;
+  for (auto& [handle, object] : objects) count += object.kind == Kind(kind);
+  return count;
+}
