@@ -1,0 +1,62 @@
+"""Blocked NumPy on the CPU: every feature, no compiler, and memory that grows with the tokens."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.family import Config, Engine, Family, Program
+from sdpa_graph.engines.host.backward import run_backward
+from sdpa_graph.engines.host.forward import run_forward
+from sdpa_graph.engines.host.matmul import run_matmul, run_pointwise
+from sdpa_graph.engines.host.memory import Memory
+from sdpa_graph.problems.attention import Backward, Forward
+from sdpa_graph.problems.matmul import Matmul, Pointwise
+
+P = TypeVar("P")
+
+
+@dataclass(frozen=True)
+class HostConfig(Config):
+    """The only one: block sizes follow from the lengths, which each call reads anew."""
+
+    family: ClassVar[str] = "host_numpy"
+
+
+class HostFamily(Family[P, HostConfig]):
+    config_type = HostConfig
+
+    def __init__(self, problem_type: type[P], run: Callable[[P, Memory], None]) -> None:
+        self.problem_type, self._run = problem_type, run
+
+    def why_not(self, problem: P, target: Target) -> str | None:
+        return None if target.kind == "cpu" else "it runs only on the CPU"
+
+    def configs(self, problem: P, target: Target) -> Iterable[HostConfig]:
+        return [HostConfig()]
+
+    def why_not_config(self, problem: P, config: HostConfig, target: Target) -> str | None:
+        return None
+
+    def estimate_us(self, problem: P, config: HostConfig, target: Target) -> float:
+        return 0.0  # there is nothing to rank it against
+
+    def program(self, problem: P, config: HostConfig, target: Target) -> Program:
+        def step(addresses: Mapping[int, int]) -> None:
+            with np.errstate(all="ignore"):  # infinities and NaN are values here, as on a GPU
+                self._run(problem, Memory(addresses))
+
+        return Program(host_step=step, tensor_cores=False)
+
+
+HOST = Engine(
+    "host",
+    (
+        HostFamily(Forward, run_forward),
+        HostFamily(Backward, run_backward),
+        HostFamily(Matmul, run_matmul),
+        HostFamily(Pointwise, run_pointwise),
+    ),
+)

@@ -1,0 +1,53 @@
+"""Matrix products and stand-alone pointwise work, a block of the output at a time."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from sdpa_graph.engines.host.blocks import pieces
+from sdpa_graph.engines.host.expression import Evaluator
+from sdpa_graph.engines.host.memory import Array, Memory, Region, rounded, within
+from sdpa_graph.problems.expression import Argument, Expression
+from sdpa_graph.problems.matmul import Matmul, Pointwise
+from sdpa_graph.problems.operand import Operand
+
+_POINTWISE_ELEMENTS = 1 << 16  # several steps' values fit in L2
+_MATMUL_ELEMENTS = 1 << 22  # what a block's factors and product may hold before batches are split
+_MATMUL_SIDE = 2048  # long enough to hide the conversion of the factors
+_UNCHANGED = Expression((Argument(),))
+
+
+def _boxes(dim: Sequence[int], elements: int) -> Iterator[Region]:
+    """Covers `dim` with boxes of at most `elements`, cutting the leading axes first."""
+    axes = []
+    for n in reversed(dim):
+        axes.append(pieces(0, n, max(1, elements)))
+        elements //= n
+    return itertools.product(*reversed(axes))
+
+
+def run_pointwise(problem: Pointwise, memory: Memory) -> None:
+    evaluate = Evaluator(problem.expression, memory)
+    for box in _boxes(problem.out.dim, _POINTWISE_ELEMENTS):
+        memory.write(problem.out, box, evaluate(box))
+
+
+def run_matmul(problem: Matmul, memory: Memory) -> None:
+    a_prologue, b_prologue, epilogue = (
+        Evaluator(expression or _UNCHANGED, memory)
+        for expression in (problem.a_prologue, problem.b_prologue, problem.epilogue)
+    )
+
+    def factor(operand: Operand, prologue: Evaluator, region: Region) -> Array:
+        stored = memory.read(operand, region)
+        values = prologue(within(operand, region), stored)
+        return stored if values is stored and operand.dtype == problem.dtype else rounded(values, problem.dtype)
+
+    *batch_dim, m, n = problem.c.dim
+    k = problem.a.dim[-1]
+    height, width, inner = min(m, _MATMUL_SIDE), min(n, _MATMUL_SIDE), slice(0, k)
+    for batches in _boxes(batch_dim, _MATMUL_ELEMENTS // (height * width + (height + width) * k)):
+        for columns in pieces(0, n, width):
+            b = factor(problem.b, b_prologue, (*batches, inner, columns))
+            for rows in pieces(0, m, height):
+                product = factor(problem.a, a_prologue, (*batches, rows, inner)) @ b
+                memory.write(problem.c, (*batches, rows, columns), epilogue((*batches, rows, columns), product))
