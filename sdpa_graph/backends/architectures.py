@@ -1,7 +1,27 @@
-"""One row for each chip."""
+"""One row for each chip. Code reads a row's fields, never its name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+
+SIMDS = 4  # in a multiprocessor of every chip here: an SM, a CDNA compute unit or an RDNA workgroup processor
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixInstruction:
+    """One wave adds an (m × k) by (k × n) product to fp32 accumulators."""
+
+    family: Literal["mma", "mfma", "wmma"]
+    m: int
+    n: int
+    k: int
+    itemsize: int = 2  # of the factors: 2 for fp16 and bf16, 4 for true fp32
+    copies: int = 1  # lanes that must hold each element of a factor
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}_{self.m}x{self.n}x{self.k}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,13 +34,127 @@ class Architecture:
     multiprocessors: int  # of a typical product, for planning with no device
     has_wgmma: bool = False  # with the tensor copy engine and register reallocation
     overlaps_launches: bool = False
+    atoms: tuple[MatrixInstruction, ...] = ()
+    shared_bytes_per_multiprocessor: int = 0
+    thread_registers: int = 255  # the most that one thread may use, accumulators included
+    simd_registers: int = 512  # for each lane, shared by the waves on a SIMD
+    register_granule: int = 8  # a wave's registers are rounded up to this
+    max_waves_per_simd: int = 16
+    l2_bytes: int = 4 << 20  # of a typical product, over all its dies
+    dies: int = 1  # each has its own L2, and blocks go to them in turn
+    copies_asynchronously: bool = False  # from global to shared memory, 16 bytes a lane
+    atomic_floats: int = 1  # that one lane adds with one instruction
+
+    def __post_init__(self) -> None:
+        if self.wave_size not in (32, 64) or any(atom.m * atom.n % self.wave_size for atom in self.atoms):
+            raise ValueError(f"{self.name}: waves have 32 or 64 lanes, which share an atom's results evenly")
+        if self.shared_bytes > self.shared_bytes_per_multiprocessor or self.thread_registers > self.simd_registers:
+            raise ValueError(f"{self.name}: a block cannot have more shared memory or registers than a multiprocessor")
+
+    def waves_per_simd(self, registers: int, threads: int = 0, shared_bytes: int = 0) -> int:
+        """How many waves of a kernel stay on a SIMD. Shared memory limits that only if `threads` is given."""
+        granules = max(1, -(-registers // self.register_granule))
+        waves = min(self.simd_registers // (granules * self.register_granule), self.max_waves_per_simd)
+        if threads and shared_bytes:
+            waves = min(waves, -(-self.blocks_by_shared_memory(shared_bytes) * threads // (self.wave_size * SIMDS)))
+        return waves
+
+    def blocks_by_shared_memory(self, shared_bytes: int) -> int:
+        """How many blocks fit a multiprocessor. CUDA keeps 1 KB of each block's for itself."""
+        return self.shared_bytes_per_multiprocessor // max(1, shared_bytes + (1024 if self.vendor == "nvidia" else 0))
+
+
+def _nvidia(version: int, shared_kb: int, multiprocessors: int, l2_mb: int, waves_per_simd: int) -> Architecture:
+    return Architecture(
+        f"sm_{version}",
+        "nvidia",
+        f"sm_{version}",
+        32,
+        shared_kb << 10,
+        multiprocessors,
+        overlaps_launches=version >= 90,
+        atoms=(MatrixInstruction("mma", 16, 8, 16),),
+        shared_bytes_per_multiprocessor=(shared_kb + 1) << 10,
+        max_waves_per_simd=waves_per_simd,
+        l2_bytes=l2_mb << 20,
+        copies_asynchronously=True,
+        atomic_floats=4 if version >= 90 else 1,
+    )
+
+
+def _cdna(name: str, shared_kb: int, multiprocessors: int, l2_mb: int, dies: int, depth: int) -> Architecture:
+    return Architecture(
+        name,
+        "amd",
+        name,
+        64,
+        shared_kb << 10,
+        multiprocessors,
+        atoms=(
+            MatrixInstruction("mfma", 16, 16, depth),
+            MatrixInstruction("mfma", 32, 32, depth // 2),
+            MatrixInstruction("mfma", 16, 16, 4, itemsize=4),
+        ),
+        shared_bytes_per_multiprocessor=shared_kb << 10,
+        thread_registers=512,
+        max_waves_per_simd=8,
+        l2_bytes=l2_mb << 20,
+        dies=dies,
+    )
+
+
+def _rdna(name: str, multiprocessors: int, l2_mb: int, simd_registers: int, copies: int) -> Architecture:
+    return Architecture(
+        name,
+        "amd",
+        name,
+        32,
+        64 << 10,
+        multiprocessors,
+        atoms=(MatrixInstruction("wmma", 16, 16, 16, copies=copies),),
+        shared_bytes_per_multiprocessor=128 << 10,
+        thread_registers=256,
+        simd_registers=simd_registers,
+        register_granule=simd_registers // 64,
+        l2_bytes=l2_mb << 20,
+    )
 
 
 ARCHITECTURES = {
     row.name: row
     for row in (
-        Architecture("sm_80", "nvidia", "sm_80", 32, 163 << 10, 108),
-        Architecture("sm_90", "nvidia", "sm_90a", 32, 227 << 10, 132, has_wgmma=True, overlaps_launches=True),
-        Architecture("gfx942", "amd", "gfx942", 64, 64 << 10, 304),
+        _cdna("gfx90a", shared_kb=64, multiprocessors=104, l2_mb=8, dies=1, depth=16),
+        _cdna("gfx942", shared_kb=64, multiprocessors=304, l2_mb=32, dies=8, depth=16),
+        _cdna("gfx950", shared_kb=160, multiprocessors=256, l2_mb=32, dies=8, depth=32),
+        _rdna("gfx1100", multiprocessors=48, l2_mb=6, simd_registers=1536, copies=2),
+        _rdna("gfx1101", multiprocessors=30, l2_mb=4, simd_registers=1536, copies=2),
+        _rdna("gfx1102", multiprocessors=16, l2_mb=2, simd_registers=1024, copies=2),
+        _rdna("gfx1103", multiprocessors=6, l2_mb=2, simd_registers=1024, copies=2),
+        _rdna("gfx1150", multiprocessors=8, l2_mb=2, simd_registers=1024, copies=2),
+        _rdna("gfx1151", multiprocessors=20, l2_mb=2, simd_registers=1536, copies=2),
+        _rdna("gfx1200", multiprocessors=16, l2_mb=4, simd_registers=1536, copies=1),
+        _rdna("gfx1201", multiprocessors=32, l2_mb=8, simd_registers=1536, copies=1),
+        _nvidia(80, shared_kb=163, multiprocessors=108, l2_mb=40, waves_per_simd=16),
+        _nvidia(86, shared_kb=99, multiprocessors=84, l2_mb=6, waves_per_simd=12),
+        _nvidia(87, shared_kb=163, multiprocessors=16, l2_mb=4, waves_per_simd=12),
+        _nvidia(89, shared_kb=99, multiprocessors=128, l2_mb=72, waves_per_simd=12),
+        replace(
+            _nvidia(90, shared_kb=227, multiprocessors=132, l2_mb=50, waves_per_simd=16),
+            compiler_target="sm_90a",
+            has_wgmma=True,
+        ),
+        _nvidia(100, shared_kb=227, multiprocessors=148, l2_mb=126, waves_per_simd=16),
+        _nvidia(103, shared_kb=227, multiprocessors=148, l2_mb=126, waves_per_simd=16),
+        _nvidia(120, shared_kb=99, multiprocessors=170, l2_mb=96, waves_per_simd=12),
+        _nvidia(121, shared_kb=99, multiprocessors=48, l2_mb=24, waves_per_simd=12),
     )
 }
+_BY_SPELLING = ARCHITECTURES | {row.compiler_target: row for row in ARCHITECTURES.values()}
+
+
+def architecture_of(chip: str) -> Architecture:
+    """The row for a chip as a device or a user spells it: "gfx942:sramecc+:xnack-", "sm_90" or "sm_90a"."""
+    row = _BY_SPELLING.get(chip.partition(":")[0].strip().lower())
+    if row is None:
+        raise cudnnGraphNotSupportedError(f"unknown chip {chip!r}; the known ones are {', '.join(ARCHITECTURES)}")
+    return row
