@@ -18,13 +18,14 @@ DEVICE float exp2_by_polynomial(float t) {
   return bit_cast<float>(bit_cast<u32>(power) + (bit_cast<u32>(rounded) << 23));
 }
 
-// With kLazy, the reference maximum stays until some score in the wave outgrows it by a factor of 4. Most tiles then
+// With kLazy, the reference maximum stays until some score in the wave outgrows it by a factor of 3.5. Most tiles then
 // need no shuffle and no rescaling. The factor is small so that a key that dominates its row still gets a weight of
-// exactly 1, with no rounding error. One exponential in kPolynomialEvery, if that is not 0, avoids the special-function unit.
-template <class Layout, bool kLazy = true, int kPolynomialEvery = 0> class Softmax {
+// exactly 1, with no rounding error. Where the true maximum is wanted, laziness needs kTracksPeak, and a caller that
+// applies `lag`. One exponential in kPolynomialEvery, if that is not 0, avoids the special-function unit.
+template <class Layout, bool kLazy = true, int kPolynomialEvery = 0, bool kTracksPeak = false> class Softmax {
   static constexpr int kLines = Layout::kLines;
-  static constexpr bool kMayLag = kLazy && !Features::kExactMax;
-  static constexpr float kSlackLog2 = 2.f;
+  static constexpr bool kMayLag = kLazy && (kTracksPeak || !Features::kExactMax);
+  static constexpr float kSlackLog2 = 1.8f;  // a gain of 2^7 then stays below e4m3's 448
 
  public:
   // What the outputs so far must be multiplied by, when `step` returns true.
@@ -32,7 +33,7 @@ template <class Layout, bool kLazy = true, int kPolynomialEvery = 0> class Softm
 
   DEVICE void reset() {
 #pragma unroll
-    for (int l = 0; l < kLines; ++l) max[l] = -infinity(), sum[l] = 0.f;
+    for (int l = 0; l < kLines; ++l) max[l] = peak[l] = -infinity(), sum[l] = 0.f;
     may_skip = false;
   }
 
@@ -51,28 +52,41 @@ template <class Layout, bool kLazy = true, int kPolynomialEvery = 0> class Softm
     return moves;
   }
 
-  DEVICE RowTotal total(int line, float unit) const { return {max[line] * unit, Layout::sum_across(sum[line])}; }
+  DEVICE RowTotal total(int line, float unit) const {
+    return {top_of(line) * unit, Layout::sum_across(sum[line]) * lag(line, unit)};
+  }
+
+  // What takes the outputs from the reference maximum to that of `total`.
+  DEVICE float lag(int line, float unit) const {
+    float top = top_of(line);
+    return top == max[line] || !kTracksPeak ? 1.f : fast_exp2((max[line] - top) * unit * kLog2e);
+  }
 
  private:
+  DEVICE float top_of(int line) const { return kTracksPeak ? Layout::max_across(peak[line]) : max[line]; }
+
   static DEVICE constexpr bool by_polynomial(int e) { return kPolynomialEvery && e % greater(kPolynomialEvery, 1) == 1; }
 
   // Against a positive limit, floats compare as their bits do, and chips have a three-way integer maximum.
-  DEVICE bool outgrown(const Scores<Layout>& s) const {
+  DEVICE bool outgrown(const Scores<Layout>& s) {
     bool any = false;
 #pragma unroll
     for (int l = 0; l < kLines; ++l) {
-      int top = limit[l];
+      int top = kTracksPeak ? bit_cast<int>(peak[l]) : limit[l];
 #pragma unroll
       for (int e = 0; e < Layout::kPerLine; e += 2)
         top = max3(top, bit_cast<int>(s[Layout::index(l, e)]), bit_cast<int>(s[Layout::index(l, e + 1)]));
-      any |= top != limit[l];
+      any |= top > limit[l];
+      peak[l] = bit_cast<float>(top);
     }
     return wave_any(any);
   }
 
   template <bool kFirst> DEVICE void move_max(Scores<Layout>& s, float to_log2, float gain_log2) {
     float top[kLines], reference[kLines];
-    for_each_score<Layout>([&](int l, int e, int i) { top[l] = e ? fmaxf(top[l], s[i]) : kFirst ? s[i] : fmaxf(max[l], s[i]); });
+    for_each_score<Layout>([&](int l, int e, int i) {
+      top[l] = e ? fmaxf(top[l], s[i]) : kFirst ? s[i] : fmaxf(kTracksPeak ? peak[l] : max[l], s[i]);
+    });
     bool huge = false, limits_hold = true;
 #pragma unroll
     for (int l = 0; l < kLines; ++l) {
@@ -80,11 +94,11 @@ template <class Layout, bool kLazy = true, int kPolynomialEvery = 0> class Softm
       reference[l] = top[l] == -infinity() ? 0.f : top[l];  // a row that has seen nothing must give 0, not NaN
       rescale[l] = fast_exp2((max[l] - reference[l]) * to_log2);
       sum[l] *= rescale[l];
-      max[l] = top[l];
+      max[l] = peak[l] = top[l];
       shift[l] = ScoreFunction::kFolded ? fmaf(reference[l], to_log2, -gain_log2) : reference[l];
       huge |= ScoreFunction::kFolded && fabsf(shift[l]) > 2048.f;
       limit[l] = bit_cast<int>(fmaf(kSlackLog2, fast_reciprocal(to_log2), top[l]));
-      limits_hold &= limit[l] > 0;
+      limits_hold &= kTracksPeak ? top[l] >= 0.f : limit[l] > 0;
     }
     may_skip = kMayLag && !wave_any(huge || !limits_hold);
     // Folding leaves the rounding error of a huge shift in the exponent, so those rows subtract first.
@@ -95,7 +109,7 @@ template <class Layout, bool kLazy = true, int kPolynomialEvery = 0> class Softm
     }
   }
 
-  float max[kLines], sum[kLines], shift[kLines];
+  float max[kLines], peak[kLines], sum[kLines], shift[kLines];
   int limit[kLines];
   bool may_skip;
 };
