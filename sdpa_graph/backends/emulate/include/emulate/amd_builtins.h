@@ -1,0 +1,135 @@
+// The builtins of clang's AMD target. One that the chip lacks is not declared, so a kernel that uses it does not compile.
+#pragma once
+
+#include "emulate/entry.h"
+
+#if !defined(__clang__) && __GNUC__ < 13
+using __bf16 = short;  // only ever stored
+#endif
+
+#ifdef __GFX9__
+#define SDPA_LANES 64
+#else
+#define SDPA_LANES 32
+#endif
+
+// ---- Places and scheduling
+
+DEVICE u32 __builtin_amdgcn_workitem_id_x() { return emu::place(emu::kThread); }
+DEVICE u32 __builtin_amdgcn_workgroup_id_x() { return emu::place(emu::kBlock); }
+DEVICE u16 __builtin_amdgcn_workgroup_size_x() { return emu::place(emu::kThreads); }
+DEVICE u32 __builtin_amdgcn_grid_size_x() { return u32(emu::place(emu::kBlocks)) * emu::place(emu::kThreads); }
+
+DEVICE void __builtin_amdgcn_s_barrier() { emu::sync_block(); }
+DEVICE void __builtin_amdgcn_wave_barrier() { emu::sync_wave(); }
+DEVICE void __builtin_amdgcn_s_sleep(int) { emu::pause(); }
+template <class... Spaces> DEVICE void __builtin_amdgcn_fence(int, const char*, Spaces...) {}
+DEVICE void __builtin_amdgcn_sched_barrier(int) {}
+DEVICE void __builtin_amdgcn_sched_group_barrier(int, int, int) {}
+DEVICE void __builtin_amdgcn_s_setprio(short) {}
+#define __builtin_trap() emu::trap()
+
+// ---- Atomics
+
+#undef __HIP_MEMORY_SCOPE_WORKGROUP
+#undef __HIP_MEMORY_SCOPE_AGENT
+#define __HIP_MEMORY_SCOPE_WORKGROUP 3
+#define __HIP_MEMORY_SCOPE_AGENT 4
+#define __hip_atomic_load(at, order, scope) emu::load_acquire(at)
+#define __hip_atomic_store(at, x, order, scope) emu::store_release(at, x)
+#define __hip_atomic_fetch_add(at, x, order, scope) emu::atomic_add(at, x)
+#define __hip_atomic_fetch_max(at, x, order, scope) emu::atomic_max(at, x)
+
+// ---- Arithmetic
+
+DEVICE float __builtin_amdgcn_exp2f(float x) { return emu::exp2(x); }
+DEVICE float __builtin_amdgcn_logf(float x) { return emu::log2(x); }
+DEVICE float __builtin_amdgcn_rcpf(float x) { return emu::reciprocal(x); }
+
+// v_perm_b32. Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of a 16-bit half, 12 is zero, and the rest are ones.
+DEVICE u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selectors) {
+  const u64 bytes = u64(high) << 32 | low;
+  u32 word = 0;
+  for (int i = 0; i < 32; i += 8) {
+    const u32 s = selectors >> i & 0xff;
+    word |= u32(s < 8 ? u8(bytes >> 8 * s) : s < 12 ? (bytes >> (16 * (s - 8) + 15) & 1) * 0xff : s == 12 ? 0 : 0xff) << i;
+  }
+  return word;
+}
+
+// ---- Across lanes
+
+DEVICE int __builtin_amdgcn_ds_bpermute(int byte_address, int x) { return emu::shuffle(x, u32(byte_address) / 4); }
+DEVICE int __builtin_amdgcn_readfirstlane(int x) { return emu::shuffle(x, 0); }
+DEVICE u64 __builtin_amdgcn_ballot_w64(bool p) { return emu::ballot(p); }
+
+#if SDPA_LANES == 32
+DEVICE u32 __builtin_amdgcn_ballot_w32(bool p) { return emu::ballot(p); }
+
+// Lane l reads from the other 16 lanes, at the position in nibble l % 16 of the selectors.
+DEVICE u32 __builtin_amdgcn_permlanex16(u32, u32 x, u32 low_selectors, u32 high_selectors, bool, bool) {
+  const u32 lane = emu::place(emu::kThread) % 32;
+  return emu::shuffle(x, (~lane & 16) + ((u64(high_selectors) << 32 | low_selectors) >> 4 * (lane % 16) & 15));
+}
+#endif
+
+#ifdef __gfx950__
+#define SDPA_READ_TRANSPOSED(suffix)                                                        \
+  template <class Vector> DEVICE auto __builtin_amdgcn_ds_read_tr16_b64_##suffix(Vector* at) { \
+    return __builtin_bit_cast(decltype(emu::copy_of(*at)), emu::read_transposed(at));       \
+  }
+namespace emu { template <class T> T copy_of(T); }
+SDPA_READ_TRANSPOSED(v4i16) SDPA_READ_TRANSPOSED(v4f16) SDPA_READ_TRANSPOSED(v4bf16)
+#undef SDPA_READ_TRANSPOSED
+#endif
+
+// ---- Matrix instructions
+
+namespace emu {
+
+template <Atom kAtom, Format kFormat, int kOperandBytes, int kResults, class Operand, class Result>
+DEVICE Result atom(const Operand& a, const Operand& b, Result c) {
+  static_assert(sizeof(Operand) == kOperandBytes && sizeof(Result) == 4 * kResults, "the instruction takes other vectors");
+  matrix_atom(kAtom, kFormat, reinterpret_cast<float*>(&c), &a, &b);
+  return c;
+}
+
+}  // namespace emu
+
+#define SDPA_MFMA(name, ...)                                                                                     \
+  template <class Operand, class Result>                                                                         \
+  DEVICE Result __builtin_amdgcn_mfma_f32_##name(Operand a, Operand b, Result c, int cbsz, int abid, int blgp) { \
+    if (cbsz || abid || blgp) emu::trap(); /* broadcasts are not emulated */                                     \
+    return emu::atom<__VA_ARGS__>(a, b, c);                                                                      \
+  }
+#define SDPA_WMMA(name, ...)                                                                                              \
+  template <class Operand, class Result> DEVICE Result __builtin_amdgcn_wmma_f32_##name(Operand a, Operand b, Result c) { \
+    return emu::atom<__VA_ARGS__>(a, b, c);                                                                               \
+  }
+
+#ifdef __GFX9__
+SDPA_MFMA(16x16x4f32, emu::Atom::kMfma16x16x4, emu::Format::kF32, 4, 4)
+SDPA_MFMA(32x32x2f32, emu::Atom::kMfma32x32x2, emu::Format::kF32, 4, 16)
+SDPA_MFMA(16x16x16f16, emu::Atom::kMfma16x16x16, emu::Format::kF16, 8, 4)
+SDPA_MFMA(32x32x8f16, emu::Atom::kMfma32x32x8, emu::Format::kF16, 8, 16)
+SDPA_MFMA(16x16x16bf16_1k, emu::Atom::kMfma16x16x16, emu::Format::kBf16, 8, 4)
+SDPA_MFMA(32x32x8bf16_1k, emu::Atom::kMfma32x32x8, emu::Format::kBf16, 8, 16)
+#endif
+#ifdef __gfx950__
+SDPA_MFMA(16x16x32_f16, emu::Atom::kMfma16x16x32, emu::Format::kF16, 16, 4)
+SDPA_MFMA(32x32x16_f16, emu::Atom::kMfma32x32x16, emu::Format::kF16, 16, 16)
+SDPA_MFMA(16x16x32_bf16, emu::Atom::kMfma16x16x32, emu::Format::kBf16, 16, 4)
+SDPA_MFMA(32x32x16_bf16, emu::Atom::kMfma32x32x16, emu::Format::kBf16, 16, 16)
+#endif
+#ifdef __GFX11__
+SDPA_WMMA(16x16x16_f16_w32, emu::Atom::kWmmaGfx11, emu::Format::kF16, 32, 8)
+SDPA_WMMA(16x16x16_bf16_w32, emu::Atom::kWmmaGfx11, emu::Format::kBf16, 32, 8)
+#endif
+#ifdef __GFX12__
+SDPA_WMMA(16x16x16_f16_w32_gfx12, emu::Atom::kWmmaGfx12, emu::Format::kF16, 16, 8)
+SDPA_WMMA(16x16x16_bf16_w32_gfx12, emu::Atom::kWmmaGfx12, emu::Format::kBf16, 16, 8)
+#endif
+
+#undef SDPA_MFMA
+#undef SDPA_WMMA
+#undef SDPA_LANES

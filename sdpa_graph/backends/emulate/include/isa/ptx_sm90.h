@@ -1,0 +1,83 @@
+// Stands in for kernels/isa/ptx_sm90.h.
+#pragma once
+
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#error "these instructions need sm_90a"
+#endif
+
+namespace ptx {
+
+DEVICE bool elect() {
+  emu::sync_wave();
+  return thread_index() % 32 == 0;
+}
+DEVICE void barrier_sync(int id, int threads) { emu::named_barrier(id, threads, true); }
+DEVICE void barrier_arrive(int id, int threads) { emu::named_barrier(id, threads, false); }
+DEVICE int cluster_rank() { return emu::place(emu::kRank); }
+DEVICE void cluster_sync() { emu::cluster_sync(); }
+template <int kCount> DEVICE void grow_registers() { emu::set_registers(kCount, true); }
+template <int kCount> DEVICE void shrink_registers() { emu::set_registers(kCount, false); }
+template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r) {
+  emu::store_matrices(address, r, 4, kTransposed);
+}
+DEVICE void store_two_matrices(u32 address, u32 first, u32 second) {
+  const u32 r[] = {first, second};
+  emu::store_matrices(address, r, 2, false);
+}
+
+DEVICE void mbarrier_init(u32 barrier, int count) { emu::mbarrier_init(barrier, count); }
+DEVICE void fence_mbarrier_init() {}
+DEVICE void mbarrier_arrive(u32 barrier) { emu::mbarrier_arrive(barrier, 0, cluster_rank()); }
+DEVICE void mbarrier_arrive_expect(u32 barrier, int bytes) { emu::mbarrier_arrive(barrier, bytes, cluster_rank()); }
+DEVICE void mbarrier_arrive_at(u32 barrier, int rank) { emu::mbarrier_arrive(barrier, 0, rank); }
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier, parity); }
+
+DEVICE void fence_async_shared() { emu::fence_async_shared(); }
+DEVICE void fence_async_global() {}
+
+enum class Eviction : u64 { kNormal, kFirst, kLast };
+struct Corner { int at[5]; };
+
+DEVICE void prefetch_map(const TensorMap& map) { emu::check_map(map); }
+DEVICE void tensor_prefetch(const TensorMap& map, Corner) { emu::check_map(map); }
+DEVICE void tensor_load(u32 to, const TensorMap& map, Corner c, u32 barrier, Eviction) {
+  emu::tensor_load(to, map, c.at, barrier, 1u << cluster_rank());
+}
+DEVICE void tensor_load_multicast(u32 to, const TensorMap& map, Corner c, u32 barrier, Eviction, u16 blocks) {
+  emu::tensor_load(to, map, c.at, barrier, blocks);
+}
+DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from, Eviction) { emu::tensor_store(map, c.at, from); }
+
+DEVICE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) { emu::bulk_load(to, from, bytes, barrier); }
+DEVICE void bulk_store(void* to, u32 from, int bytes) { emu::bulk_store(to, from, bytes, false); }
+DEVICE void bulk_add_floats(void* to, u32 from, int bytes) { emu::bulk_store(to, from, bytes, true); }
+DEVICE void bulk_commit() { emu::bulk_commit(); }
+template <int kPending> DEVICE void bulk_wait_read() { emu::bulk_wait(kPending, true); }
+template <int kPending> DEVICE void bulk_wait() { emu::bulk_wait(kPending, false); }
+
+DEVICE void wgmma_fence() { emu::wgmma_fence(); }
+DEVICE void wgmma_commit() { emu::wgmma_commit(); }
+template <int kPending> DEVICE void wgmma_wait() { emu::wgmma_wait(kPending); }
+DEVICE void pin(float&) {}
+DEVICE void pin(u32&) {}
+
+template <class T, int N> struct Wgmma {
+  static_assert(emu::kFormat<T> != emu::Format::kF32 && N % 8 == 0 && N >= 8 && N <= 256, "wgmma has no such shape");
+
+  template <bool kTransposeA, bool kTransposeB> static DEVICE void run(float* d, u64 a, u64 b, bool accumulate) {
+    issue<kTransposeA, kTransposeB>(d, nullptr, a, b, accumulate);
+  }
+  template <bool kTransposeB> static DEVICE void run(float* d, const u32* a, u64 b, bool accumulate) {
+    issue<false, kTransposeB>(d, a, 0, b, accumulate);
+  }
+
+ private:
+  template <bool kTransposeA, bool kTransposeB>
+  static DEVICE void issue(float* d, const u32* a_registers, u64 a, u64 b, bool accumulate) {
+    static_assert(sizeof(T) == 2 || !(kTransposeA || kTransposeB), "wgmma transposes only 16-bit operands");
+    static constexpr emu::WgmmaKind kKind{emu::kFormat<T>, N, kTransposeA, kTransposeB};
+    emu::wgmma(kKind, d, a_registers, a, b, accumulate);
+  }
+};
+
+}  // namespace ptx

@@ -1,0 +1,101 @@
+"""The host's C++ compiler, and the runtime library that it builds once."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import xxhash
+
+from sdpa_graph.backends.cache_folder import cache_folder, is_private, publish
+from sdpa_graph.errors import CompileError
+
+FOLDER = Path(__file__).parent
+KERNELS = FOLDER.parents[1] / "kernels"
+
+_FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions", "-fno-math-errno")
+# Switching stacks would trip a shadow stack and the checked longjmp.
+_RUNTIME_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
+_CHECKSUM_BYTES = 16
+
+
+class Toolchain:
+    """$CXX, else g++, else clang++."""
+
+    def __init__(self) -> None:
+        if not sys.platform.startswith("linux"):
+            raise CompileError("emulation runs only on Linux")
+        names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
+        program = next(filter(None, map(shutil.which, names)), None)
+        if program is None:
+            raise CompileError(
+                f"emulation needs a C++ compiler, and found no {' or '.join(names)}; install g++ 12 or later"
+            )
+        self._program = program
+        macros = self.run("report its version", "-march=native", "-dM", "-E", "-x", "c++", os.devnull)
+        self.is_clang = "__clang__" in macros
+        self._version = "".join(re.findall(r'__VERSION__ "(.*)"', macros))
+        sources = [
+            *sorted(path for path in FOLDER.glob("*/**/*") if path.suffix in (".h", ".cpp")),
+            KERNELS / "common/types.h",
+        ]
+        digest = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sources))
+        # A kernel names the library that it needs, so one built for other sources fails to load.
+        self.runtime_name = f"libsdpa_emulate_{digest}.so"
+        # The macros tell the processor's instruction sets.
+        choices = xxhash.xxh3_64_hexdigest(repr((sorted(macros.splitlines()), _FLAGS, _RUNTIME_FLAGS)).encode())
+        self.identity = f"{Path(program).name} {self._version} {self.runtime_name} {choices}"
+        self.flags = (*_FLAGS, "-march=native", "-pipe", f"-I{FOLDER / 'include'}", f"-I{KERNELS}")
+        self._runtime: bytes | None = None
+        self._building = threading.Lock()
+
+    def run(self, purpose: str, *arguments: str, folder: str | None = None) -> str:
+        done = subprocess.run([self._program, *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise CompileError(f"{self._program} could not {purpose}:\n{done.stderr}")
+        return done.stdout
+
+    def runtime(self) -> bytes:
+        with self._building:
+            if self._runtime is None:
+                self._runtime = self._load_or_build_runtime()
+            return self._runtime
+
+    def _load_or_build_runtime(self) -> bytes:
+        path = cache_folder() / "emulator-v1" / f"{xxhash.xxh3_128_hexdigest(self.identity.encode())}.bin"
+        if not is_private(path.parent):
+            return self._build_runtime()
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if content[:_CHECKSUM_BYTES] == xxhash.xxh3_128_digest(content[_CHECKSUM_BYTES:]):
+                return content[_CHECKSUM_BYTES:]
+        library = self._build_runtime()
+        with contextlib.suppress(OSError):  # the kernel cache warns of such a folder
+            publish(path, xxhash.xxh3_128_digest(library) + library)
+        return library
+
+    def _build_runtime(self) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            # One translation unit: it compiles sooner, and the files inline each other's functions.
+            unit = "".join(f'#include "{path.name}"\n' for path in sorted(FOLDER.glob("runtime/*.cpp")))
+            Path(folder, "runtime.cpp").write_text(unit)
+            link = ("-shared", "-pthread", f"-Wl,-soname,{self.runtime_name},-Bsymbolic", "-o", "runtime.so")
+            flags = (*self.flags, *_RUNTIME_FLAGS, f"-I{FOLDER / 'runtime'}")
+            self.run("build the emulator's runtime", *flags, "runtime.cpp", *link, folder=folder)
+            return Path(folder, "runtime.so").read_bytes()
+
+
+_finding = threading.Lock()
+_find = functools.cache(Toolchain)
+
+
+def toolchain() -> Toolchain:
+    """Raises CompileError if there is no compiler."""
+    with _finding:
+        return _find()
