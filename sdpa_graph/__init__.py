@@ -1,1 +1,51 @@
-"""An open graph API for attention."""
+"""An open graph API for attention. Code written for cuDNN's frontend runs after `import sdpa_graph as cudnn`."""
+
+from sdpa_graph.enums import (
+    attention_implementation,
+    behavior_note,
+    build_plan_policy,
+    diagonal_alignment,
+    heur_mode,
+    numerical_note,
+    scalar_type,
+    tensor_reordering,
+)
+from sdpa_graph.errors import CompileError, DeviceError, cudnnGraphNotSupportedError
+from sdpa_graph.frontend.decorators import graph, graph_cache, jit
+from sdpa_graph.frontend.device_array import DeviceArray
+from sdpa_graph.frontend.graph import Graph
+from sdpa_graph.frontend.handles import (
+    create_handle,
+    describe_device,
+    destroy_handle,
+    get_stream,
+    set_stream,
+    synchronize,
+    time_ms,
+)
+from sdpa_graph.frontend.last_error import get_last_error_string
+from sdpa_graph.frontend.plan_cache import PlanCache
+from sdpa_graph.frontend.properties import create_device_properties
+from sdpa_graph.nodes.tensor import Tensor as tensor
+from sdpa_graph.planning.binaries import create_kernel_cache
+from sdpa_graph.problems.dtypes import DataType as data_type
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompileError", "DeviceArray", "DeviceError", "Graph", "PlanCache", "attention_implementation", "backend_version",
+    "backend_version_string", "behavior_note", "build_plan_policy", "create_device_properties", "create_handle",
+    "create_kernel_cache", "cudnnGraphNotSupportedError", "data_type", "describe_device", "destroy_handle",
+    "diagonal_alignment", "get_last_error_string", "get_stream", "graph", "graph_cache", "heur_mode", "jit",
+    "numerical_note", "pygraph", "scalar_type", "set_stream", "synchronize", "tensor", "tensor_reordering", "time_ms",
+]  # fmt: skip
+
+pygraph = Graph
+
+
+def backend_version() -> int:
+    """The release of cuDNN whose features are matched. Callers gate on it."""
+    return 92300
+
+
+def backend_version_string() -> str:
+    return "9.23.0"

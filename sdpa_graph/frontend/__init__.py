@@ -1,0 +1,1 @@
+"""The public API: graphs, handles, arrays and caches."""

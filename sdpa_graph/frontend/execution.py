@@ -1,0 +1,122 @@
+"""The part of a graph that runs its plans: plainly, with other shapes, or against each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import index as as_index
+from typing import Any
+
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.frontend.handles import QUEUES, HandleLike
+from sdpa_graph.frontend.last_error import note_error, noting_errors
+from sdpa_graph.frontend.stages import Stages
+from sdpa_graph.nodes.lowering import lower
+from sdpa_graph.planning import tuning
+from sdpa_graph.planning.autotune import fastest_configs, time_plans
+from sdpa_graph.planning.filters import NO_FILTERS
+from sdpa_graph.planning.plan import Plan
+from sdpa_graph.planning.shortlist import Shortlist
+from sdpa_graph.problems.layout import as_dim, as_stride
+
+_Rows = Sequence[Sequence[int]] | None
+_REMEMBERED_SHAPES = 256  # for each plan
+
+
+class Execution(Stages):
+    def execute(
+        self,
+        tensor_to_device_buffer: Mapping[Any, Any],
+        workspace: Any = None,
+        handle: HandleLike = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: _Rows = None,
+        override_strides: _Rows = None,
+    ) -> None:
+        """Queue the work on the handle's stream. Keys are tensors or UIDs; values are arrays or addresses."""
+        try:
+            plan = self._plan or self._in_use()
+            if override_uids is not None or override_shapes is not None or override_strides is not None:
+                plan = self._reshaped(plan, override_uids, override_shapes, override_strides)
+            queue = QUEUES.get(handle) or self._placement.queue(handle)  # type: ignore[arg-type]
+            plan.executable(queue.device).run(tensor_to_device_buffer, workspace, queue.stream)
+        except Exception as error:
+            note_error(error)
+            raise
+
+    @noting_errors
+    def execute_plan_at_index(
+        self,
+        tensor_to_device_buffer: Mapping[Any, Any],
+        workspace: Any,
+        index: int,
+        handle: HandleLike = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: _Rows = None,
+        override_strides: _Rows = None,
+    ) -> None:
+        plan, queue = self._plan_at(index), self._placement.queue(handle)
+        plan.executable(queue.device)  # an unbuilt plan is refused, with or without overrides
+        plan = self._reshaped(plan, override_uids, override_shapes, override_strides)
+        plan.executable(queue.device).run(tensor_to_device_buffer, workspace, queue.stream)
+
+    @noting_errors
+    def autotune(
+        self, tensor_to_device_buffer: Mapping[Any, Any], handle: HandleLike = None, *, repeats: int = 10
+    ) -> dict[str, float]:
+        """Build and time every plan on these buffers, and make the fastest plan 0 and the one that `execute` runs.
+
+        Returns each plan's milliseconds, fastest first. Ask for the workspace's size again afterwards.
+        """
+        if repeats < 1:
+            raise ValueError(f"repeats is {repeats}, but must be at least 1")
+        shortlist, queue = self._ranked(), self._placement.queue(handle)
+        plans, request = shortlist.plans or [shortlist.best()], shortlist.request
+        times = time_plans(plans, self._kernel_cache, tensor_to_device_buffer, queue.device, queue.stream, repeats)
+        winners = fastest_configs(plans, times)
+        if request.filters == NO_FILTERS and not request.fallback_first and not request.overridable:
+            for problem, config in zip(shortlist.lowered.problems, winners, strict=True):
+                tuning.remember(problem, shortlist.target, config)
+        self._plan = self._built(self._rank(replace(request, preferred=winners)).best())
+        return dict(sorted(zip((plan.name for plan in plans), times, strict=True), key=lambda pair: pair[1]))
+
+    def _reshaped(self, plan: Plan, *lists: Sequence[Any] | None) -> Plan:
+        uids, shapes, strides = (() if given is None else given for given in lists)
+        if not len(uids) == len(shapes) == len(strides):
+            counts = f"{len(uids)} UIDs, {len(shapes)} shapes and {len(strides)} strides"
+            raise ValueError(f"the override lists must be parallel, but hold {counts}")
+        if not len(uids):
+            return plan
+        key = tuple(uids), tuple(map(tuple, shapes)), tuple(map(tuple, strides))
+        if (variant := plan.variants.get(key)) is None:
+            variant = self._replanned(plan, *key)
+            for oldest in list(plan.variants)[: 1 - _REMEMBERED_SHAPES]:
+                plan.variants.pop(oldest, None)
+            plan.variants[key] = variant
+        return variant
+
+    def _replanned(
+        self, plan: Plan, uids: Sequence[int], shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]
+    ) -> Plan:
+        """The same configs where they are still legal, since their kernels are compiled, within the same workspace."""
+        if not self._settings.is_override_shape_enabled:
+            raise ValueError("shapes can be overridden only in a graph made with is_override_shape_enabled=True")
+        overrides = {
+            as_index(uid): (as_dim(dim), as_stride(stride) if len(stride) == len(dim) else ())
+            for uid, dim, stride in zip(uids, shapes, strides, strict=True)
+        }
+        if len(overrides) < len(uids):
+            raise ValueError(f"override_uids {list(uids)} repeats a UID")
+        lowered, _ = lower(self._settings.context, self._nodes, self._tensors, overrides)
+        configs = tuple(choice.config.name for choice in plan.choices)
+        request = replace(
+            self._ranked().request,
+            filters=replace(self._filters, workspace_limit=plan.workspace_bytes),
+            preferred=configs if len(configs) == len(lowered.problems) else (),
+        )
+        try:
+            variant = Shortlist(lowered, plan.target, request).best()
+        except cudnnGraphNotSupportedError as error:
+            unlimited = Shortlist(lowered, plan.target, replace(request, filters=self._filters)).best()
+            need = f"a workspace of {unlimited.workspace_bytes} bytes, and the plan declared {plan.workspace_bytes}"
+            raise ValueError(f"the overridden shapes need {need}; declare the largest shapes") from error
+        variant.compile(self._kernel_cache)
+        return variant

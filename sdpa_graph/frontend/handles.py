@@ -1,0 +1,112 @@
+"""A handle is an int that stands for a device and a stream."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import index
+from typing import Literal
+
+from sdpa_graph.backends.device import Device
+from sdpa_graph.backends.devices import open_device, resolve_name
+from sdpa_graph.frontend.last_error import noting_errors
+
+HandleLike = int | Literal["auto"] | None
+
+
+@dataclass(slots=True)
+class Queue:
+    device: Device
+    stream: int = 0
+
+
+QUEUES: dict[int, Queue] = {}
+_numbers = itertools.count(1)
+
+
+def _queue(handle: int) -> Queue:
+    if not isinstance(handle, int) or handle not in QUEUES:
+        raise ValueError(f"{handle!r} is not a live handle; create_handle() makes one")
+    return QUEUES[handle]
+
+
+def _torch_gpus(device_name: str) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and device_name.startswith(("cuda", "hip")) and torch.cuda.is_initialized()
+
+
+def device_name_of(handle: HandleLike) -> str:
+    """Opens no device."""
+    if handle is not None and handle != "auto":
+        return _queue(handle).device.name
+    name = resolve_name(None)
+    if handle and _torch_gpus(name):
+        return f"{name.partition(':')[0]}:{sys.modules['torch'].cuda.current_device()}"
+    return name
+
+
+def queue_of(handle: HandleLike, device_name: str | None = None) -> Queue:
+    """`device_name` stands in for the default device."""
+    if handle is not None and handle != "auto":
+        return _queue(handle)
+    device = open_device(device_name or device_name_of(handle))
+    if handle and _torch_gpus(device.name):
+        return Queue(device, sys.modules["torch"].cuda.current_stream(device.ordinal).cuda_stream)
+    return Queue(device)
+
+
+@noting_errors
+def create_handle(device: str | None = None) -> int:
+    """`device` is "cpu", "cuda[:N]", "hip[:N]" or "emulate:ARCH"; the default is SDPA_GRAPH_DEVICE, else a GPU."""
+    queue, handle = Queue(open_device(device)), next(_numbers)
+    QUEUES[handle] = queue
+    return handle
+
+
+@noting_errors
+def destroy_handle(handle: int) -> None:
+    _queue(handle)
+    del QUEUES[handle]
+
+
+def set_stream(handle: int, stream: int) -> None:
+    if not 0 <= (stream := index(stream)) < 2**64:
+        raise ValueError(f"{stream} is not a raw stream, such as torch.cuda.current_stream().cuda_stream")
+    _queue(handle).stream = stream
+
+
+def get_stream(handle: int) -> int:
+    return _queue(handle).stream
+
+
+def describe_device(handle: HandleLike = None) -> str:
+    """Its name and its product's: "cuda:0 (NVIDIA H200)"."""
+    device = queue_of(handle).device
+    return f"{device.name} ({device.description})"
+
+
+def synchronize(handle: HandleLike = None) -> None:
+    """Wait for the work that is queued on the handle's stream."""
+    queue = queue_of(handle)
+    queue.device.synchronize(queue.stream)
+
+
+def time_ms(
+    work: Callable[[], object],
+    handle: HandleLike = None,
+    *,
+    repeats: int = 10,
+    warmup: int = 1,
+    flush_cache: bool = False,
+) -> list[float]:
+    """The device's time for each of `repeats` calls of `work`, which must queue on the handle's stream."""
+    if repeats < 1 or warmup < 0:
+        raise ValueError(f"repeats is {repeats} and warmup {warmup}, but they must be at least 1 and 0")
+
+    def call() -> None:
+        work()
+
+    queue = queue_of(handle)
+    for _ in range(warmup):
+        call()
+    return queue.device.time_ms(call, queue.stream, repeats, flush_cache)

@@ -1,0 +1,132 @@
+"""A bounded, thread-safe map from keys to built graphs."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+
+from sdpa_graph.backends.cache_folder import publish
+from sdpa_graph.enums import heur_mode
+from sdpa_graph.frontend.graph import Graph
+from sdpa_graph.frontend.handles import HandleLike, device_name_of
+from sdpa_graph.frontend.serialization import PlanRecord
+from sdpa_graph.frontend.stages import DEFAULT_MODES, as_modes
+from sdpa_graph.limits import MAX_STORED_BYTES
+from sdpa_graph.planning.binaries import KernelCache
+from sdpa_graph.stored import Stored
+
+_ALIASES_PER_GRAPH = 4
+
+
+class _StoredPlans(Stored):
+    FORMAT = "plan_cache"
+    plans: list[PlanRecord]  # the least recently used first
+    binaries: dict[str, bytes]
+
+
+class PlanCacheStats(NamedTuple):
+    hits: int
+    misses: int  # the builds that it started
+    evictions: int
+    size: int
+
+
+class PlanCache:
+    """Keeps the `maxsize` most recently used graphs. A key covers the device, so one cache may serve several."""
+
+    def __init__(self, maxsize: int = 256, modes: Sequence[heur_mode] = DEFAULT_MODES) -> None:
+        if maxsize < 1:
+            raise ValueError(f"maxsize is {maxsize}, but must be at least 1")
+        self._maxsize, self._modes = maxsize, as_modes(modes)
+        self._lock = threading.Lock()
+        self._graphs: OrderedDict[int, Graph] = OrderedDict()
+        self._aliases: dict[Hashable, int] = {}  # from a caller's keys to the graphs'
+        self._building: dict[int, Future[Graph]] = {}
+        self._hits = self._misses = self._evictions = 0
+
+    def get(self, graph: Graph) -> Graph:
+        """The built graph with this one's key: this one, on a miss. Execute it with a pack keyed by UIDs."""
+        key, mine = graph.key(), Future[Graph]()
+        with self._lock:
+            if found := self._hit(key):
+                return found
+            pending = self._building.setdefault(key, mine)
+            self._misses += pending is mine
+            self._hits += pending is not mine
+        if pending is not mine:
+            return pending.result()
+        try:
+            graph.build(self._modes)
+            self._keep(key, graph)
+            mine.set_result(graph)
+        except BaseException as error:
+            mine.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._building[key]
+        return graph
+
+    def lookup(self, key: Hashable, declare: Callable[[], Graph], handle: HandleLike = None) -> Graph:
+        """As `get(declare())`, but a hit declares nothing. `key` must settle all that `declare` does on a device.
+
+        `handle` is the one that `declare` gives its graph.
+        """
+        alias = device_name_of(handle), key
+        with self._lock:
+            if found := self._hit(self._aliases.get(alias)):
+                return found
+        graph = self.get(declare())
+        with self._lock:
+            self._aliases[alias] = graph.key()
+            if len(self._aliases) > _ALIASES_PER_GRAPH * self._maxsize:
+                del self._aliases[next(iter(self._aliases))]
+        return graph
+
+    def stats(self) -> PlanCacheStats:
+        with self._lock:
+            return PlanCacheStats(self._hits, self._misses, self._evictions, len(self._graphs))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._graphs.clear()
+            self._aliases.clear()
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every graph with its machine code. A reader sees the old file or the new, never a part."""
+        with self._lock:
+            graphs = list(self._graphs.values())
+        binaries: dict[str, bytes] = {}
+        plans = [graph._record(binaries) for graph in graphs]
+        publish(Path(path), _StoredPlans(plans=plans, binaries=binaries).dump())
+
+    def load(self, path: str | os.PathLike[str], handle: HandleLike = None) -> None:
+        """Add a saved cache's graphs, built for the handle's device. The file holds machine code: trust its source."""
+        with open(path, "rb") as file:
+            stored = _StoredPlans.load(file.read(MAX_STORED_BYTES + 1))
+        shared = KernelCache()
+        shared._add(stored.binaries)
+        for record in stored.plans[-self._maxsize :]:
+            graph = Graph(handle=handle, kernel_cache=shared)
+            graph._restore(record, {})
+            self._keep(graph.key(), graph)
+
+    def _hit(self, key: int | None) -> Graph | None:
+        if key is None or key not in self._graphs:
+            return None
+        self._hits += 1
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
+
+    def _keep(self, key: int, graph: Graph) -> None:
+        with self._lock:
+            self._graphs[key] = graph
+            if len(self._graphs) > self._maxsize:
+                self._graphs.popitem(last=False)
+                self._evictions += 1

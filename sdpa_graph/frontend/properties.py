@@ -1,0 +1,53 @@
+"""Describes a device that need not be present."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sdpa_graph.backends.architectures import architecture_of
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.devices import open_device, resolve_name
+from sdpa_graph.stored import Stored
+
+
+class _StoredProperties(Stored):
+    FORMAT = "device_properties"
+    kind: Literal["cpu", "cuda", "hip", "emulate"]
+    arch: str | None
+    multiprocessors: Annotated[int, Field(gt=0, lt=2**20)]
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceProperties:
+    _target: Target
+
+    def serialize(self) -> str:
+        target = self._target
+        arch = target.arch.name if target.arch else None
+        return _StoredProperties(kind=target.kind, arch=arch, multiprocessors=target.multiprocessors).dump().decode()
+
+
+def chip_target(name: str) -> Target:
+    """A typical product with this chip. A suffix, as in "gfx942:sramecc+:xnack-", is ignored."""
+    arch = architecture_of(name)
+    return Target("cuda" if arch.vendor == "nvidia" else "hip", arch, arch.multiprocessors)
+
+
+def create_device_properties(device: int | str) -> DeviceProperties:
+    """From a GPU's number, a device's name, a chip's name such as "gfx942", or the text of `serialize()`."""
+    if isinstance(device, int):
+        default = resolve_name(None)
+        kind = default.partition(":")[0]
+        if kind not in ("cuda", "hip") and device != 0:
+            raise ValueError(f"there is no device {device}: the default is {default}, which is device 0")
+        return DeviceProperties(open_device(f"{kind}:{device}" if kind in ("cuda", "hip") else default).target)
+    if not isinstance(device, str):
+        raise TypeError(f"device properties come from a device's number or a str, not {device!r}")
+    if device.startswith(("sm_", "gfx")):
+        return DeviceProperties(chip_target(device))
+    if device.startswith(("cpu", "cuda", "hip", "emulate")):
+        return DeviceProperties(open_device(device).target)
+    stored = _StoredProperties.load(device.encode(errors="replace"))
+    arch = None if stored.kind == "cpu" else chip_target(stored.arch or "").arch
+    return DeviceProperties(Target(stored.kind, arch, stored.multiprocessors))

@@ -1,0 +1,78 @@
+"""What the `with` form remembers of node calls: names for the nodes, and ways to find their tensors."""
+
+import inspect
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sdpa_graph.nodes.tensor import Tensor
+from sdpa_graph.planning.arrays import is_array
+
+if TYPE_CHECKING:
+    from sdpa_graph.frontend.declaration import Declaration
+
+R = TypeVar("R")
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.aliases: dict[str, Tensor] = {}  # "node::keyword", "node::0", "node::dropout::1", "node::O"
+        self._calls = Counter[str]()
+        self._node_names: set[str] = set()
+        self._sources: dict[int, tuple[Callable[[], Any], Tensor]] = {}  # by the id of the array, with a way to get it
+
+    def call(self, graph: "Declaration", method: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        bound = inspect.signature(method).bind(graph, *args, **kwargs)
+        name = bound.arguments["name"] = (
+            bound.arguments.get("name") or f"{method.__name__}.{self._calls[method.__name__]}"
+        )
+        if not graph._tracing:
+            if name in self._node_names:
+                raise ValueError(f"the node name {name!r} is already used")
+            self._node_names.add(name)
+        self._calls[method.__name__] += 1
+        for position, (keyword, value) in enumerate(list(bound.arguments.items())[1:]):
+            paths = [f"{name}::{keyword}", *([f"{name}::{position}"] if position < len(args) else [])]
+            bound.arguments[keyword] = self._converted(graph, value, paths)
+        result = method(*bound.args, **bound.kwargs)
+        for tensor in result if isinstance(result, list) else [result]:
+            if isinstance(tensor, Tensor):
+                self.aliases[tensor._name] = tensor
+        return result
+
+    def _converted(self, graph: "Declaration", value: Any, paths: list[str]) -> Any:
+        if isinstance(value, tuple):
+            return tuple(
+                self._converted(graph, item, [f"{path}::{n}" for path in paths]) for n, item in enumerate(value)
+            )
+        if is_array(value):
+            if (tensor := self._made_from(value)) is None:
+                tensor = graph.tensor_like(value)
+                self._sources[id(value)] = (lambda array=value: array, tensor)  # type: ignore[misc]
+            value = tensor
+        if isinstance(value, Tensor):
+            self.aliases |= dict.fromkeys(paths, value)
+        return value
+
+    def _made_from(self, array: Any) -> Tensor | None:
+        source, tensor = self._sources.get(id(array), (lambda: None, None))
+        return tensor if source() is array else None
+
+    def release_arrays(self) -> None:
+        """A built graph must not keep alive the arrays that it was declared from."""
+        for key, (source, tensor) in self._sources.items():
+            with suppress(TypeError):
+                self._sources[key] = weakref.ref(source()), tensor
+
+    def find(self, reference: Any, tensors: list[Tensor]) -> Iterator[Tensor]:
+        """The tensors that this alias, name, UID, tensor or source array stands for."""
+        if isinstance(reference, str):
+            yield from (
+                [self.aliases[reference]] if reference in self.aliases else (t for t in tensors if t._name == reference)
+            )
+        elif isinstance(reference, int):
+            yield from (t for t in tensors if t.get_uid() == reference)
+        elif (tensor := reference if isinstance(reference, Tensor) else self._made_from(reference)) in tensors:
+            yield tensor  # type: ignore[misc]

@@ -1,0 +1,100 @@
+"""The part of a graph that writes it out with its plan, and reads it back."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.enums import heur_mode
+from sdpa_graph.frontend.last_error import noting_errors
+from sdpa_graph.frontend.placement import Placement
+from sdpa_graph.frontend.stages import Stages
+from sdpa_graph.nodes.document import read_graph, write_graph
+from sdpa_graph.planning.binaries import KernelCache
+from sdpa_graph.planning.filters import Filters
+from sdpa_graph.planning.kernel_cache import source_digest
+from sdpa_graph.planning.shortlist import Request
+from sdpa_graph.stored import Record, Stored
+
+
+class PlanRecord(Record):
+    graph: str  # its JSON
+    modes: Annotated[tuple[heur_mode, ...], Field(min_length=1)]
+    filters: Filters
+    chip: str  # the configs were chosen for this one, and are no guide on another
+    configs: tuple[str, ...]
+
+
+class _StoredPlan(Stored):
+    FORMAT = "plan"
+    plan: PlanRecord
+    binaries: dict[str, bytes]  # by the digest of the source
+
+
+def _as_bytes(data: Any) -> bytes:
+    if isinstance(data, int):
+        raise TypeError(f"a serialized plan is a list of byte values or bytes, not the int {data}")
+    try:
+        return bytes(data)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"a serialized plan is a list of byte values or bytes: {error}") from None
+
+
+class Serialization(Stages):
+    @noting_errors
+    def serialize(self) -> list[int]:
+        """The built graph as byte values: its declaration, its plan's configs, and their machine code."""
+        binaries: dict[str, bytes] = {}
+        record = self._record(binaries)
+        return list(_StoredPlan(plan=record, binaries=binaries).dump())
+
+    @noting_errors
+    def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
+        """`deserialize(data)` or `deserialize(handle, data)` makes an empty graph ready to execute.
+
+        The data holds machine code, so it must come from a source that you trust. Given the text of `repr`, this
+        restores a graph that is not built.
+        """
+        handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
+        if self._nodes or self._tensors:
+            raise RuntimeError("deserialize() needs an empty graph, but this one has tensors")
+        before = vars(self).copy()
+        try:
+            if handle is not None:
+                self._placement = Placement(handle, None, None)
+            if isinstance(data, str):
+                self._settings, self._nodes, self._tensors = read_graph(data)
+            else:
+                stored = _StoredPlan.load(_as_bytes(data))
+                self._restore(stored.plan, stored.binaries)
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    def _record(self, binaries: dict[str, bytes]) -> PlanRecord:
+        """Adds the plan's machine code to `binaries`."""
+        plan = self._in_use()
+        binaries |= {source_digest(kernel, plan.target): binary for kernel, binary in plan.compile(None).items()}
+        return PlanRecord(
+            graph=write_graph(self._settings, self._nodes, self._tensors, indent=None),
+            modes=self._ranked().request.modes,
+            filters=self._filters,
+            chip=_chip_of(plan.target),
+            configs=tuple(choice.config.name for choice in plan.choices),
+        )
+
+    def _restore(self, record: PlanRecord, binaries: dict[str, bytes]) -> None:
+        """Plans again from the graph. The stored configs and binaries are used as far as they still apply."""
+        self._settings, self._nodes, self._tensors = read_graph(record.graph)
+        self._kernel_cache = self._kernel_cache or KernelCache()
+        self._kernel_cache._add(binaries)
+        self._filters = replace(record.filters, configs=())
+        same_chip = record.chip == _chip_of(self._placement.target(None))
+        applies = same_chip and len(record.configs) == len(self._frozen().problems)
+        self._plan = self._built(self._rank(Request(record.modes, preferred=record.configs if applies else ())).best())
+
+
+def _chip_of(target: Target) -> str:
+    return f"{target.kind}:{target.arch.name}" if target.arch else target.kind

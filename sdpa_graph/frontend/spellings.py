@@ -1,0 +1,168 @@
+"""Reduces cuDNN's many spellings of attention's arguments to a node's ports and options."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from sdpa_graph.enums import diagonal_alignment
+from sdpa_graph.frontend.declaration import Declaration
+from sdpa_graph.nodes.attention import FP8_INPUTS
+from sdpa_graph.nodes.backward import AMAXES, FP8_SCALES, BackwardNode
+from sdpa_graph.nodes.forward import ForwardNode
+from sdpa_graph.nodes.node import Node
+from sdpa_graph.nodes.score_mod import score_operand
+from sdpa_graph.nodes.tensor import NO_UID, Tensor
+
+ScoreMod = Callable[[Any, Tensor], Tensor]
+
+# Each table maps an argument to its name in the node.
+_PORTS = {
+    **{"q": "Q", "k": "K", "v": "V", "o": "O", "dO": "dO", "stats": "Stats", "bias": "Bias", "dBias": "dBias"},
+    **{"seq_len_q": "SEQ_LEN_Q", "seq_len_kv": "SEQ_LEN_KV", "block_mask": "Block_mask", "rng_dump": "RNG_DUMP"},
+    **{"paged_attention_k_table": "Page_table_K", "paged_attention_v_table": "Page_table_V"},
+    **{"score_max": "Max", "score_sum_exp": "Sum_exp", "sink_token": "SINK_TOKEN", "dSink_token": "DSINK_TOKEN"},
+    **{port.lower(): port for port in (*FP8_INPUTS, "Scale_O", "Descale_O")},
+    **{port[0].lower() + port[1:]: port for port in FP8_SCALES},
+}
+_FLAGS = {
+    "use_alibi_mask": "alibi_mask",
+    "use_padding_mask": "padding_mask",
+    "use_deterministic_algorithm": "is_deterministic_algorithm",
+    **{name: name for name in ("use_causal_mask", "use_causal_mask_bottom_right", "generate_stats", "is_inference")},
+}
+_INTEGERS = {
+    **{
+        "sliding_window_length": "window",
+        "sliding_window": "window",
+        "paged_attention_max_seq_len_kv": "max_seq_len_kv",
+    },
+    **{"diagonal_band_left_bound": "left_bound", "diagonal_band_right_bound": "right_bound"},
+    **{name: name for name in ("left_bound", "right_bound", "max_total_seq_len_q", "max_total_seq_len_kv")},
+}
+_TRACES = {"score_mod": "score_mod", "fn": "score_mod", "score_mod_bprop": "score_mod_bprop"}
+_ALIGNMENTS = {None: "TOP_LEFT", **{member: member.name for member in diagonal_alignment}}
+_RESULTS = {
+    "sdpa": ("O", "Stats"),
+    "sdpa_fp8": ("O", "Stats", "Amax_S", "Amax_O"),
+    "sdpa_backward": ("dQ", "dK", "dV"),
+    "sdpa_fp8_backward": ("dQ", "dK", "dV", *AMAXES),
+}
+
+
+class _Misspelled(Exception):
+    """Becomes a RuntimeError that names the node."""
+
+
+def _sort(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, ScoreMod]]:
+    """Into ports, options and functions to trace."""
+    ports, options, functions = {}, dict[str, Any](), {}
+    for argument, value in arguments.items():
+        if value is None:
+            continue
+        if argument in _PORTS:
+            ports[_PORTS[argument]] = value
+        elif argument in _FLAGS:
+            if not isinstance(value, int | np.bool_):
+                raise _Misspelled(f"{argument} must be a bool, not {value!r}")
+            options[_FLAGS[argument]] = bool(value)
+        elif argument in _INTEGERS:
+            try:
+                options[_INTEGERS[argument]] = int(index(value))
+            except TypeError:
+                raise _Misspelled(f"{argument} must be an int or None, not {value!r}") from None
+        elif argument in _TRACES:
+            functions[_TRACES[argument]] = value
+    return ports, options, functions
+
+
+def _stats(options: dict[str, Any]) -> None:
+    if ("generate_stats" in options) == ("is_inference" in options):
+        raise _Misspelled("set exactly one of generate_stats and is_inference")
+    if "is_inference" in options:
+        options["generate_stats"] = not options.pop("is_inference")
+
+
+def _band(options: dict[str, Any], alignment: Any, bounds_win: bool) -> None:
+    """`bounds_win` lets an explicit bound replace a flag's or a window's, where otherwise the two conflict."""
+    causal, bottom_right = options.pop("use_causal_mask", False), options.pop("use_causal_mask_bottom_right", False)
+    if alignment not in _ALIGNMENTS:
+        raise _Misspelled(f"diagonal_alignment must be a member of that enum, not {alignment!r}")
+    options["diagonal_alignment"] = _ALIGNMENTS[alignment]
+    if causal or bottom_right:
+        if causal and bottom_right and not bounds_win:
+            raise _Misspelled("use_causal_mask and use_causal_mask_bottom_right cannot both be set")
+        if "right_bound" in options and not bounds_win:
+            raise _Misspelled("a causal flag sets the right bound to 0, so the bound cannot be given too")
+        options.setdefault("right_bound", 0)
+        options["diagonal_alignment"] = "BOTTOM_RIGHT" if bottom_right else "TOP_LEFT"
+    if "window" in options:
+        if "left_bound" in options and not bounds_win:
+            raise _Misspelled("a sliding window sets the left bound, so the bound cannot be given too")
+        options.setdefault("left_bound", options.pop("window"))
+
+
+def _scale(scale: Any, ports: dict[str, Any], options: dict[str, Any]) -> None:
+    if isinstance(scale, Tensor):
+        ports["Attn_scale"] = scale
+    elif type(scale) is float or isinstance(scale, Real):
+        options["attn_scale_value"] = float(scale)
+    elif scale is not None:
+        raise _Misspelled(f"attn_scale must be a number or a tensor of the graph, not {type(scale).__name__}")
+
+
+def _dropout(dropout: Any, ports: dict[str, Any], options: dict[str, Any], backward: bool) -> None:
+    match dropout:
+        case None:
+            pass
+        case (Real() as probability, Tensor() as seed, Tensor() as offset):
+            options["dropout_probability"] = float(probability)
+            ports |= {"Seed": seed, "Offset": offset}
+        case (Tensor() as mask, Tensor() as scale) if not backward:
+            ports |= {"Dropout_mask": mask, "Dropout_scale": scale}
+        case (Tensor() as mask, Tensor() as scale, Tensor() as inverse):
+            ports |= {"Dropout_mask": mask, "Dropout_scale": scale, "Dropout_scale_inv": inverse}
+        case _:
+            given = "(mask, scale, 1 / scale)" if backward else "(mask, scale)"
+            raise _Misspelled(
+                f"dropout must be (probability, seed, offset) or {given}, all tensors but the probability"
+            )
+
+
+def _score(graph: Declaration, node: Node[Any], role: str) -> Tensor:
+    """A traced function's argument. It shows the dims that are known so far, which validation settles."""
+    score = graph._virtual(node.name, role)
+    q, k = (node.inputs[port].get_dim() if port in node.inputs else [] for port in "QK")
+    if len(q) == len(k) == 4:
+        table = node.inputs.get("Page_table_K")
+        pages = table._dim[2] if table and len(table._dim) == 4 else 1
+        stated = getattr(node.options, "max_seq_len_kv", None) if table else None
+        score._resolved = score_operand(NO_UID, (*q[:3], stated or k[2] * pages))
+    return score
+
+
+def add_attention(
+    graph: Declaration, kind: type[ForwardNode | BackwardNode], arguments: Mapping[str, Any]
+) -> list[Any]:
+    """Add the node that a method's arguments describe, and return its results."""
+    name, backward = arguments["name"], issubclass(kind, BackwardNode)
+    try:
+        ports, options, functions = _sort(arguments)
+        if not backward:
+            _stats(options)
+        _band(options, arguments["diagonal_alignment"], bounds_win=backward)
+        _scale(arguments["attn_scale"], ports, options)
+        _dropout(arguments["dropout"], ports, options, backward)
+    except _Misspelled as error:
+        raise RuntimeError(f"{kind.method} {name!r}: {error}" if name else f"{kind.method}: {error}") from None
+    results = {
+        port: graph._virtual(name, port) if port != "Stats" or options["generate_stats"] else None
+        for port in _RESULTS[kind.method]
+    }
+    node = kind(name, arguments["compute_data_type"], options, ports, ports | results)
+    for role, function in functions.items():
+        graph._trace(node, role, function, _score(graph, node, role))
+    graph._add(node)
+    return list(results.values())

@@ -1,0 +1,202 @@
+"""The part of a graph that validates it, ranks its plans and builds them."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from operator import index as as_index
+from typing import Any
+
+from sdpa_graph.enums import behavior_note, build_plan_policy, heur_mode, numerical_note
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.frontend.declaration import Declaration
+from sdpa_graph.frontend.last_error import noting_errors
+from sdpa_graph.frontend.placement import limited
+from sdpa_graph.frontend.properties import chip_target
+from sdpa_graph.nodes.lowering import lower
+from sdpa_graph.planning.binaries import KernelCache
+from sdpa_graph.planning.explanation import Explanation, Verdict, explain
+from sdpa_graph.planning.filters import NO_FILTERS
+from sdpa_graph.planning.plan import NAME_SEPARATOR, Plan, behavior_notes, describe_target
+from sdpa_graph.planning.shortlist import Request, Shortlist
+from sdpa_graph.problems.lowered import Lowered
+
+DEFAULT_MODES = (heur_mode.A, heur_mode.FALLBACK)
+_logger = logging.getLogger("sdpa_graph")
+
+
+def as_modes(modes: heur_mode | Iterable[heur_mode]) -> tuple[heur_mode, ...]:
+    chosen = (modes,) if isinstance(modes, heur_mode) else tuple(modes)
+    if not chosen or not all(isinstance(mode, heur_mode) for mode in chosen):
+        raise ValueError(f"the heuristic modes must be one or more of heur_mode's members, not {modes!r}")
+    return chosen
+
+
+class Stages(Declaration):
+    """A stage runs those before it that have not run, and repeating one changes nothing."""
+
+    _kernel_cache: KernelCache | None = None
+    _filters = NO_FILTERS
+    _shortlist: Shortlist | None = None
+    _plan: Plan | None = None  # the built one that `execute` runs
+
+    @noting_errors
+    def validate(self) -> None:
+        if not self._lowered:
+            self._validated()
+
+    @noting_errors
+    def build_operation_graph(self) -> None:
+        """Give the tensors their UIDs. After this, the graph cannot change."""
+        self._frozen()
+
+    @noting_errors
+    def create_execution_plans(self, modes: heur_mode | Iterable[heur_mode] = DEFAULT_MODES) -> None:
+        modes = as_modes(modes)
+        if not self._shortlist or (modes != self._shortlist.request.modes and not self._plan):
+            self._rank(Request(modes))
+
+    @noting_errors
+    def check_support(self) -> None:
+        self._ranked().best()
+
+    @noting_errors
+    def build_plans(self, policy: build_plan_policy = build_plan_policy.HEURISTICS_CHOICE) -> None:
+        shortlist = self._ranked()
+        self._plan = self._plan or self._built(shortlist.best())
+        if build_plan_policy(policy) == build_plan_policy.ALL:
+            for plan in shortlist.plans:
+                self._built(plan)
+
+    def build(self, modes: heur_mode | Iterable[heur_mode] = DEFAULT_MODES) -> None:
+        self.create_execution_plans(modes)
+        self.build_plans()
+
+    @noting_errors
+    def build_plan_at_index(self, index: int) -> None:
+        """Build that plan, and make it the one that `execute` runs."""
+        self._plan = self._built(self._plan_at(index))
+
+    def get_execution_plan_count(self) -> int:
+        return len(self._shortlist.plans) if self._shortlist else 0
+
+    def get_plan_name_at_index(self, index: int) -> str:
+        return self._plan_at(index).name
+
+    def get_workspace_size(self) -> int:
+        return self._in_use().workspace_bytes
+
+    def get_workspace_size_plan_at_index(self, index: int) -> int:
+        return self._plan_at(index).workspace_bytes
+
+    def get_behavior_notes(self) -> list[behavior_note]:
+        return _notes_of(self._in_use())
+
+    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[behavior_note]:
+        return _notes_of(self._plan_at(index))
+
+    def select_numeric_notes(self, notes: Iterable[numerical_note]) -> None:
+        self._filter(required_numerical=(*self._filters.required_numerical, *map(numerical_note, notes)))
+
+    def deselect_numeric_notes(self, notes: Iterable[numerical_note]) -> None:
+        self._filter(barred_numerical=(*self._filters.barred_numerical, *map(numerical_note, notes)))
+
+    def select_behavior_notes(self, notes: Iterable[behavior_note]) -> None:
+        self._filter(required_behavior=(*self._filters.required_behavior, *map(behavior_note, notes)))
+
+    def deselect_behavior_notes(self, notes: Iterable[behavior_note]) -> None:
+        self._filter(barred_behavior=(*self._filters.barred_behavior, *map(behavior_note, notes)))
+
+    def deselect_engines(self, names: Iterable[str]) -> None:
+        """By the name of an engine, of a family of its kernels, or of a plan."""
+        parts = NAME_SEPARATOR.join([names] if isinstance(names, str) else names).split(NAME_SEPARATOR)
+        self._filter(barred_names=(*self._filters.barred_names, *parts))
+
+    def deselect_workspace_greater_than(self, size: int) -> None:
+        if as_index(size) < 0:
+            raise ValueError(f"a workspace limit of {size} bytes is negative")
+        self._filter(workspace_limit=int(size))
+
+    def select_config(self, name: str | None) -> None:
+        """Offer only the plan with this name, whether or not the heuristics list it. None undoes that."""
+        self._filter(configs=() if name is None else tuple(name.split(NAME_SEPARATOR)))
+
+    @noting_errors
+    def explain(self, arch: str | None = None, config: str | None = None) -> Explanation:
+        """The plan that is chosen, and a verdict on every other. It calls no compiler, and changes nothing.
+
+        `arch` asks about a chip such as "gfx942", which need not be present, and `config` about one config alone.
+        """
+        if self._shortlist and arch is None and config is None:
+            return explain(self._shortlist, self._plan)
+        lowered, sm_count = self._lowered or self._validated(), self._settings.sm_count
+        try:
+            target = self._placement.target(sm_count) if arch is None else limited(chip_target(arch), sm_count)
+        except cudnnGraphNotSupportedError as unknown:
+            return Explanation(
+                arch or "the chip", None, (Verdict(0, config or "every engine", "refused", str(unknown)),)
+            )
+        filters = replace(self._filters, configs=tuple(config.split(NAME_SEPARATOR))) if config else self._filters
+        request = Request(DEFAULT_MODES, filters, self._settings.is_override_shape_enabled)
+        return explain(Shortlist(lowered, target, request), None)
+
+    def _validated(self) -> Lowered:
+        lowered, operands = lower(self._settings.context, self._nodes, self._tensors, {})
+        for tensor, operand in operands.items():
+            tensor._resolved = operand
+        return lowered
+
+    def _frozen(self) -> Lowered:
+        if not self._lowered:
+            self._lowered = self._validated()
+            for tensor in self._tensors:
+                tensor._frozen = True
+        return self._lowered
+
+    def _rank(self, request: Request) -> Shortlist:
+        lowered = self._frozen()
+        if not lowered.outputs:
+            raise ValueError("every result of the graph is virtual; call set_output(True) on those that you want")
+        request = Request(request.modes, self._filters, self._settings.is_override_shape_enabled, request.preferred)
+        self._shortlist, self._plan = Shortlist(lowered, self._placement.target(self._settings.sm_count), request), None
+        return self._shortlist
+
+    def _ranked(self) -> Shortlist:
+        return self._shortlist or self._rank(Request(DEFAULT_MODES))
+
+    def _filter(self, **changes: Any) -> None:
+        """Plans that are ruled out leave the list, so that plan 0 is always the best. The graph is then unbuilt."""
+        before, self._filters = self._filters, replace(self._filters, **changes)
+        if self._shortlist and self._filters != before:
+            try:
+                self._rank(self._shortlist.request)
+            except ValueError:
+                self._filters = before
+                raise
+
+    def _plan_at(self, index: int) -> Plan:
+        if not self._shortlist:
+            raise RuntimeError("the graph has no plans yet; call create_execution_plans() or build() first")
+        return self._shortlist.at(as_index(index))
+
+    def _in_use(self) -> Plan:
+        if not self._plan:
+            raise RuntimeError("the graph is not built; call build() first")
+        return self._plan
+
+    def _built(self, plan: Plan) -> Plan:
+        start, device = time.perf_counter(), self._placement.device
+        fresh = plan.binaries is None
+        plan.compile(self._kernel_cache)
+        if device:
+            plan.executable(device)
+        if fresh and _logger.isEnabledFor(logging.INFO):
+            took, target = (time.perf_counter() - start) * 1e3, describe_target(plan.target)
+            _logger.info("graph %r: built %s for %s in %.1f ms", self._settings.name, plan.name, target, took)
+            if _logger.isEnabledFor(logging.DEBUG):
+                _logger.debug("%s", explain(self._ranked(), plan))
+        return plan
+
+
+def _notes_of(plan: Plan) -> list[behavior_note]:
+    return sorted(set().union(*map(behavior_notes, plan.programs)))

@@ -1,0 +1,82 @@
+"""The backward attention nodes."""
+
+from sdpa_graph.nodes.attention import (
+    FP8_INPUTS,
+    SHARED_INPUTS,
+    AttentionOptions,
+    Bound,
+    amax,
+    factors,
+    lower_attention,
+    result_types,
+)
+from sdpa_graph.nodes.node import Node
+from sdpa_graph.nodes.ports import FLOAT, Ports
+from sdpa_graph.nodes.score_mod import lower_traces
+from sdpa_graph.problems.attention import Backward, Fp8Backward
+from sdpa_graph.problems.dtypes import FP8
+from sdpa_graph.problems.operand import Operand
+
+FP8_SCALES = ("Descale_O", "Descale_dO", "Descale_dP", "Scale_dQ", "Scale_dK", "Scale_dV", "Scale_dP")
+AMAXES = ("Amax_dQ", "Amax_dK", "Amax_dV", "Amax_dP")
+
+
+class BackwardOptions(AttentionOptions):
+    is_deterministic_algorithm: bool = False
+    max_total_seq_len_q: Bound = None
+    max_total_seq_len_kv: Bound = None
+
+
+def _total(ports: Ports, side: str, bound: int | None, x: Operand) -> int | None:
+    """A bound on the sum of the lengths means something only for a ragged tensor."""
+    if bound is not None and bound < 0:
+        ports.fail(f"max_total_seq_len_{side} is {bound}, but must be at least 0")
+    return min(max(bound, 1), x.dim[0] * x.dim[2]) if bound is not None and x.ragged_offset else None
+
+
+class BackwardNode(Node[BackwardOptions]):
+    tag, method, options_type = "SDPA_BWD", "sdpa_backward", BackwardOptions
+    INPUTS = ("Q", "K", "V", "O", "dO", "Stats", *SHARED_INPUTS, "Dropout_scale_inv")
+    OUTPUTS = ("dQ", "dK", "dV", "dBias", "DSINK_TOKEN", "RNG_DUMP")
+    TRACES = ("score_mod", "score_mod_bprop")
+
+    def resolve(self, ports: Ports) -> Backward:
+        fp8, options = isinstance(self, Fp8BackwardNode), self.options
+        qkv, results = factors(ports, fp8), result_types(fp8)
+        o, do = (ports.input(port, results, qkv.o_dim, ragged=True) for port in ("O", "dO"))
+        if do.dtype not in (FP8 if fp8 else (qkv.q.dtype,)):
+            ports.unsupported(f"{ports.label('dO')} is {do.dtype.name}, but Q is {qkv.q.dtype.name}; cast one of them")
+        stats = ports.input("Stats", FLOAT, qkv.stats_dim, ragged=True)
+        score_mod, score_gradient = lower_traces(ports, qkv.scores, backward=True)
+        attention = lower_attention(ports, options, qkv, o, stats, score_mod, fp8)
+
+        inputs = {"dQ": qkv.q, "dK": qkv.k, "dV": qkv.v}
+        dq, dk, dv = (ports.output(port, x.dim, x, results, ragged=True) for port, x in inputs.items())
+        dbias = ports.wanted("dBias", None, result_types(False))
+        ports.expect_broadcast("dBias", dbias, qkv.scores)
+        if "DSINK_TOKEN" in ports and not attention.sink:
+            ports.fail("dSink_token is the gradient of sink_token, which is not given")
+        return Backward(
+            attention=attention,
+            do=do,
+            dq=dq,
+            dk=dk,
+            dv=dv,
+            dbias=dbias,
+            dsink=ports.wanted("DSINK_TOKEN", (1, attention.heads, 1, 1)),
+            score_gradient=score_gradient,
+            deterministic=options.is_deterministic_algorithm,
+            max_total_q=_total(ports, "q", options.max_total_seq_len_q, qkv.q),
+            max_total_kv=_total(ports, "kv", options.max_total_seq_len_kv, qkv.k),
+            fp8=self._scales(ports) if fp8 else None,
+        )
+
+    def _scales(self, ports: Ports) -> Fp8Backward:
+        scales = {port.lower(): ports.scalar(port, FLOAT) for port in FP8_SCALES}
+        return Fp8Backward(**scales, **{port.lower(): amax(ports, port) for port in AMAXES})  # type: ignore[arg-type]
+
+
+class Fp8BackwardNode(BackwardNode):
+    tag, method = "SDPA_FP8_BWD", "sdpa_fp8_backward"
+    INPUTS = (*BackwardNode.INPUTS, *FP8_INPUTS, *FP8_SCALES)
+    OUTPUTS = (*BackwardNode.OUTPUTS, *AMAXES)

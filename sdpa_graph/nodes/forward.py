@@ -1,0 +1,46 @@
+"""The forward attention nodes."""
+
+from sdpa_graph.nodes.attention import (
+    FP8_INPUTS,
+    SHARED_INPUTS,
+    AttentionOptions,
+    Bound,
+    amax,
+    factors,
+    lower_attention,
+    result_types,
+)
+from sdpa_graph.nodes.node import Node
+from sdpa_graph.nodes.ports import FLOAT, Ports
+from sdpa_graph.nodes.score_mod import lower_traces
+from sdpa_graph.problems.attention import Forward, Fp8Forward
+
+
+class ForwardOptions(AttentionOptions):
+    generate_stats: bool = False
+    max_seq_len_kv: Bound = None
+
+
+class ForwardNode(Node[ForwardOptions]):
+    tag, method, options_type = "SDPA", "sdpa", ForwardOptions
+    INPUTS = ("Q", "K", "V", *SHARED_INPUTS, "Page_table_K", "Page_table_V")
+    OUTPUTS = ("O", "Stats", "Max", "Sum_exp", "RNG_DUMP")
+    TRACES = ("score_mod",)
+
+    def resolve(self, ports: Ports) -> Forward:
+        fp8 = isinstance(self, Fp8ForwardNode)
+        qkv = factors(ports, fp8, self.options.max_seq_len_kv)
+        o = ports.output("O", qkv.o_dim, qkv.q, result_types(fp8), ragged=True)
+        stats, top, total = (ports.wanted(port, qkv.stats_dim, ragged=True) for port in ("Stats", "Max", "Sum_exp"))
+        score_mod, _ = lower_traces(ports, qkv.scores, backward=False)
+        attention = lower_attention(ports, self.options, qkv, o, stats, score_mod, fp8)
+        scales = (
+            Fp8Forward(ports.scalar("Scale_O", FLOAT), amax(ports, "Amax_S"), amax(ports, "Amax_O")) if fp8 else None
+        )
+        return Forward(attention, top, total, scales)
+
+
+class Fp8ForwardNode(ForwardNode):
+    tag, method = "SDPA_FP8_FWD", "sdpa_fp8"
+    INPUTS = (*ForwardNode.INPUTS, *FP8_INPUTS, "Scale_O")
+    OUTPUTS = (*ForwardNode.OUTPUTS, "Amax_S", "Amax_O")

@@ -1,0 +1,90 @@
+"""Validates a whole graph, and lowers it."""
+
+import itertools
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.nodes.fusion import Fusion
+from sdpa_graph.nodes.node import Context, Node, reached
+from sdpa_graph.nodes.ports import Overrides, Ports, Scope
+from sdpa_graph.nodes.tensor import NO_UID, Tensor
+from sdpa_graph.problems.lowered import Lowered
+from sdpa_graph.problems.operand import Operand
+
+
+def _uids(nodes: Sequence[Node[Any]], declared: Sequence[Tensor]) -> dict[Tensor, int]:
+    tensors, own, holders = reached(nodes), set(declared), dict[int, Tensor]()
+    for tensor in tensors:
+        if tensor not in own:
+            raise ValueError(f"tensor {tensor._name!r} belongs to another graph; copy it with tensor_like()")
+        if tensor._uid != NO_UID and (first := holders.setdefault(tensor._uid, tensor)) is not tensor:
+            raise RuntimeError(
+                f"tensors {first._name!r} and {tensor._name!r} both have UID {tensor._uid}; UIDs must differ"
+            )
+    free = itertools.filterfalse({tensor._uid for tensor in declared}.__contains__, itertools.count(1))
+    return {tensor: next(free) if tensor._uid == NO_UID else tensor._uid for tensor in tensors}
+
+
+def _reads(node: Node[Any]) -> list[Tensor]:
+    """With the ragged offsets, its outputs' too."""
+    tensors = list(node.reads())
+    return tensors + [t._ragged_offset for t in (*tensors, *node.outputs.values()) if t._ragged_offset]
+
+
+def _in_order(reads: dict[Node[Any], list[Tensor]]) -> list[Node[Any]]:
+    """Writers before readers. That is the declared order, unless the caller declares an output."""
+    writers: dict[Tensor, Node[Any]] = {}
+    inner = [inner for node in reads for trace in node.traces.values() for inner in trace.nodes]
+    for node in (*reads, *inner):
+        for port, tensor in node.outputs.items():
+            if tensor in writers:
+                raise ValueError(f"{node.place}: {port} is already written by {writers[tensor].place}")
+            writers[tensor] = node
+    needs = {node: [writers[t] for t in tensors if t in writers] for node, tensors in reads.items()}
+    if not any(needs.values()):
+        return list(reads)
+    try:
+        return [node for node in TopologicalSorter(needs).static_order() if node in reads]
+    except CycleError as error:
+        raise ValueError(f"the graph has a cycle: {' -> '.join(node.place for node in error.args[1])}") from None
+
+
+def _check_traces_are_closed(reads: dict[Node[Any], list[Tensor]]) -> None:
+    traces = [trace for node in reads for trace in node.traces.values()]
+    traced = {t for trace in traces for t in (trace.argument, *(o for n in trace.nodes for o in n.outputs.values()))}
+    for node, tensors in reads.items():
+        if not traced.isdisjoint(tensors):
+            message = "it reads a tensor made inside another node's score_mod, which never reaches memory"
+            raise cudnnGraphNotSupportedError(f"{node.place}: {message}")
+
+
+def lower(
+    context: Context, nodes: Sequence[Node[Any]], declared: Sequence[Tensor], overrides: Overrides
+) -> tuple[Lowered, dict[Tensor, Operand]]:
+    """The problems, and each tensor's operand. Nothing that it is given changes."""
+    if not nodes:
+        raise ValueError("the graph has no nodes")
+    uids, reads = _uids(nodes, declared), {node: _reads(node) for node in nodes}
+    if unknown := overrides.keys() - uids.values():
+        raise ValueError(f"override_uids has {sorted(unknown)}, which no tensor of the graph has")
+    _check_traces_are_closed(reads)
+    scope = Scope(context, uids, {tensor for tensors in reads.values() for tensor in tensors}, overrides)
+    resolved = {node: node.resolve(Ports(node, scope)) for node in _in_order(reads)}
+    problems = [problem for problem in resolved.values() if problem]
+    if len(problems) < len(resolved):
+        fusion = Fusion(resolved, scope)
+        problems, scope.dropped = fusion.problems(), scope.dropped | fusion.never_stored()
+
+    inputs, outputs, virtuals, constants = [], [], [], []
+    for tensor, operand in scope.operands.items():
+        if tensor._constant is not None:
+            constants.append((operand, tensor._constant))
+        elif tensor not in scope.dropped:
+            if tensor._virtual and operand.ragged_offset:
+                message = "is virtual and ragged, so its size is unknown; call set_output(True)"
+                raise cudnnGraphNotSupportedError(f"{scope.labels[operand.uid]} {message}")
+            (virtuals if tensor._virtual else outputs if tensor in scope.written else inputs).append(operand)
+    lowered = Lowered(tuple(problems), tuple(inputs), tuple(outputs), tuple(virtuals), tuple(constants), scope.labels)
+    return lowered, scope.operands

@@ -1,0 +1,110 @@
+"""What all nodes share: named ports, options, and traced functions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sdpa_graph.nodes.tensor import Tensor, as_name
+from sdpa_graph.problems import Problem
+from sdpa_graph.problems.dtypes import DataType
+from sdpa_graph.problems.foreign_types import as_data_type
+from sdpa_graph.stored import first_error
+
+if TYPE_CHECKING:
+    from sdpa_graph.nodes.ports import Ports
+
+
+class Context(NamedTuple):
+    """The types that a graph's tensors and nodes have unless they say otherwise."""
+
+    io: DataType
+    intermediate: DataType
+    compute: DataType
+
+
+class Options(BaseModel):
+    """A node's settings that are not tensors. Fields hold plain numbers and strings, which the key hashes."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Trace(NamedTuple):
+    """The pointwise nodes that a function made when it was called on `argument`."""
+
+    argument: Tensor
+    nodes: list["Node[Any]"]
+    result: Tensor
+
+
+T = TypeVar("T", bound=Options)
+
+
+class Node(ABC, Generic[T]):
+    tag: ClassVar[str]
+    method: ClassVar[str]
+    options_type: type[T]
+    INPUTS: ClassVar[tuple[str, ...]]
+    OUTPUTS: ClassVar[tuple[str, ...]]
+    TRACES: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        name: str,
+        compute_data_type: Any,
+        options: Mapping[str, Any],
+        inputs: Mapping[str, Tensor | None],
+        outputs: Mapping[str, Tensor | None],
+    ) -> None:
+        self.name = as_name(name)
+        self.compute = as_data_type(compute_data_type)
+        try:
+            self.options = self.options_type(**options)
+        except ValidationError as error:
+            raise RuntimeError(f"{self.method} {name!r}: {first_error(error)}") from None
+        self.inputs = self._connected(self.INPUTS, inputs)
+        self.outputs = self._connected(self.OUTPUTS, outputs)
+        self.traces: dict[str, Trace] = {}
+
+    def _connected(self, ports: tuple[str, ...], given: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+        """In the order of the ports, on which the key and the choice of UIDs rely."""
+        connected = {port: tensor for port in ports if (tensor := given.get(port)) is not None}
+        for port, tensor in connected.items():
+            if not isinstance(tensor, Tensor):
+                kind = type(tensor).__name__
+                raise TypeError(f"{self.place}: {port} must be a tensor of the graph, not {kind}; see tensor_like()")
+        return connected
+
+    @property
+    def place(self) -> str:
+        """How an error names this node."""
+        return f"{self.method} {self.name!r}" if self.name else self.method
+
+    def reads(self) -> Iterator[Tensor]:
+        """Its inputs, and the outer tensors that its traces capture."""
+        yield from self.inputs.values()
+        inner: set[Tensor] = set()
+        for trace in self.traces.values():
+            inner.add(trace.argument)
+            for node in trace.nodes:
+                yield from (tensor for tensor in node.inputs.values() if tensor not in inner)
+                inner.update(node.outputs.values())
+            if trace.result not in inner:
+                yield trace.result
+
+    @abstractmethod
+    def resolve(self, ports: "Ports") -> Problem | None:
+        """Check the node and infer its outputs. None leaves the problem to be made by fusion."""
+
+
+def reached(nodes: Iterable[Node[Any]]) -> dict[Tensor, int]:
+    """Numbers the tensors that the nodes reach: by node and port, and then the ragged offsets."""
+    found: list[Tensor] = []
+    for node in nodes:
+        found += node.inputs.values()
+        found += node.outputs.values()
+        for trace in node.traces.values():
+            found += (trace.argument, *reached(trace.nodes), trace.result)
+    found += [tensor._ragged_offset for tensor in found if tensor._ragged_offset]
+    return {tensor: n for n, tensor in enumerate(dict.fromkeys(found))}

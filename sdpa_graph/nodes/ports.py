@@ -1,0 +1,188 @@
+"""Turns the tensors at a node's ports into operands: applies defaults and overrides, and checks each."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.limits import MAX_DIM, MAX_ELEMENTS, MAX_RANK
+from sdpa_graph.nodes.node import Context, Node
+from sdpa_graph.nodes.tensor import DEFAULT_ALIGNMENT, Tensor
+from sdpa_graph.problems.dtypes import NUMPY, DataType
+from sdpa_graph.problems.layout import Extents, broadcast, dense_strides, strides_like
+from sdpa_graph.problems.operand import Operand, Scalar
+from sdpa_graph.problems.overlap import Footprint, overlaps_itself
+
+# By UID: the dims and strides that replace a tensor's for one call. Empty strides keep those declared.
+Overrides = Mapping[int, tuple[Extents, Extents]]
+Types = Collection[DataType]
+FLOAT = (DataType.FLOAT,)
+INDEX = (DataType.INT32, DataType.INT64)
+_COMPUTE_TYPES = frozenset({DataType.NOT_SET, DataType.FAST_FLOAT_FOR_FP8, *NUMPY} - {DataType.DOUBLE})
+
+
+@dataclass(slots=True)
+class Scope:
+    """What is known of a graph while its nodes are resolved in order."""
+
+    context: Context
+    uids: Mapping[Tensor, int]
+    consumed: Collection[Tensor]  # those that some node reads
+    overrides: Overrides
+    operands: dict[Tensor, Operand] = field(default_factory=dict)
+    labels: dict[int, str] = field(default_factory=dict)
+    written: set[Tensor] = field(default_factory=set)
+    dropped: set[Tensor] = field(default_factory=set)  # virtual outputs that are never computed
+
+
+class Ports:
+    def __init__(self, node: Node[Any], scope: Scope) -> None:
+        self.node, self.scope = node, scope
+        self.compute = node.compute or scope.context.compute
+        if self.compute not in _COMPUTE_TYPES:
+            self.unsupported(
+                f"the compute type is {self.compute.name}, but arithmetic is in fp32 or integers; use FLOAT"
+            )
+
+    def fail(self, message: str, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"{self.node.place}: {message}")
+
+    def unsupported(self, message: str) -> NoReturn:
+        self.fail(message, cudnnGraphNotSupportedError)
+
+    def label(self, port: str, tensor: Tensor | None = None) -> str:
+        tensor = tensor or self.node.inputs.get(port) or self.node.outputs[port]
+        return f"{port} ({tensor._name!r})" if tensor._name not in ("", port, f"{self.node.name}::{port}") else port
+
+    def __contains__(self, port: str) -> bool:
+        return port in self.node.inputs or port in self.node.outputs
+
+    def input(self, port: str, types: Types = NUMPY, dim: Extents | None = None, ragged: bool = False) -> Operand:
+        """A tensor in device memory, of one of the `types`. `ragged` says that it may have offsets."""
+        operand = self.read(port, self._at(port, self.node.inputs), types, ragged)
+        if operand.by_value:
+            self.unsupported(f"{self.label(port)} is passed by value, which only scalars may be; put it on the device")
+        self.expect(port, operand, dim)
+        return operand
+
+    def optional(self, port: str, types: Types = NUMPY, dim: Extents | None = None) -> Operand | None:
+        return self.input(port, types, dim) if port in self.node.inputs else None
+
+    def value(self, port: str, types: Types = NUMPY) -> Operand:
+        """An input that may be passed by value."""
+        return self.read(port, self._at(port, self.node.inputs), types)
+
+    def scalar(self, port: str, types: Types = NUMPY) -> Scalar:
+        operand = self.value(port, types)
+        if math.prod(operand.dim) != 1:
+            self.fail(f"{self.label(port)} has dims {list(operand.dim)}, but must hold one element")
+        constant = self.node.inputs[port]._constant
+        return operand if constant is None else constant
+
+    def output(
+        self, port: str, dim: Extents | None, like: Operand | None = None, types: Types = NUMPY, ragged: bool = False
+    ) -> Operand:
+        """Unless it is declared, the layout is dense, in the axis order of `like`."""
+        tensor = self._at(port, self.node.outputs)
+        if tensor._by_value:
+            self.fail(f"{self.label(port)} is an output, which cannot be passed by value")
+        stride: Extents = ()
+        if dim and not tensor._stride:
+            stride = strides_like(like, dim) if like else dense_strides(dim)
+        operand = self._resolve(port, tensor, types, dim or (), stride, like.dtype if like else DataType.FLOAT)
+        self._check_use(port, tensor, operand, types, ragged)
+        self.expect(port, operand, dim)
+        if overlaps_itself(Footprint.of(operand)):
+            layout = f"dims {list(operand.dim)} and strides {list(operand.stride)}"
+            self.fail(f"{self.label(port)} is an output whose elements overlap each other: it has {layout}")
+        self.scope.written.add(tensor)
+        return operand
+
+    def wanted(self, port: str, dim: Extents | None, types: Types = FLOAT, ragged: bool = False) -> Operand | None:
+        """An output that need not be computed: None if it is absent, or virtual and never read."""
+        if (tensor := self.node.outputs.get(port)) is None:
+            return None
+        operand = self.output(port, dim, None, types, ragged)
+        if tensor._virtual and tensor not in self.scope.consumed:
+            self.scope.dropped.add(tensor)
+            return None
+        return operand
+
+    def expect(self, port: str, operand: Operand, dim: Extents | None) -> None:
+        if dim and operand.dim != dim:
+            self.fail(f"{self.label(port)} has dims {list(operand.dim)}, but the other tensors call for {list(dim)}")
+
+    def expect_broadcast(self, port: str, operand: Operand | None, dim: Extents) -> None:
+        if operand and (len(operand.dim) != len(dim) or broadcast(operand.dim, dim) != dim):
+            self.fail(f"{self.label(port)} has dims {list(operand.dim)}; each must be 1 or that of {list(dim)}")
+
+    def read(self, port: str, tensor: Tensor, types: Types = NUMPY, ragged: bool = False) -> Operand:
+        if (operand := self.scope.operands.get(tensor)) is None:
+            operand = self._resolve(port, tensor, types)
+            if tensor._virtual:
+                self.fail(f"{self.label(port, tensor)} is virtual, but no node writes it")
+        self._check_use(port, tensor, operand, types, ragged)
+        return operand
+
+    def _at(self, port: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        if port not in tensors:
+            self.fail(f"{port} is missing")
+        return tensors[port]
+
+    def _check_use(self, port: str, tensor: Tensor, operand: Operand, types: Types, ragged: bool) -> None:
+        if operand.dtype not in types:
+            names = " or ".join(sorted(dtype.name for dtype in types))
+            self.fail(f"{self.label(port, tensor)} is {operand.dtype.name}, but must be {names}")
+        if operand.ragged_offset and not ragged:
+            self.unsupported(f"{self.label(port, tensor)} has a ragged offset, which this port does not take")
+
+    def _resolve(
+        self,
+        port: str,
+        tensor: Tensor,
+        types: Types,
+        dim: Extents = (),
+        stride: Extents = (),
+        fallback: DataType = DataType.NOT_SET,
+    ) -> Operand:
+        scope, label = self.scope, self.label(port, tensor)
+        uid = scope.uids[tensor]
+        new_dim, new_stride = scope.overrides.get(uid, ((), ()))
+        dim, stride = new_dim or tensor._dim or dim, new_stride or tensor._stride or stride
+        self._check_layout(label, dim, stride)
+        if tensor._by_value and (tensor._virtual or math.prod(dim) != 1):
+            self.fail(f"{label} is passed by value, so it must hold one element and cannot be virtual")
+        if tensor._reordering:
+            self.unsupported(f"{label} is reordered as {tensor._reordering.name}; only plain strided tensors are read")
+
+        default = scope.context.intermediate or DataType.FLOAT if tensor._virtual else scope.context.io or fallback
+        dtype = tensor._dtype or (DataType.FLOAT if types is FLOAT else default)
+        if not dtype:
+            self.fail(f"{label} has no data type; set its own, or the graph's io_data_type")
+        if dtype not in NUMPY:
+            self.unsupported(f"{label} is {dtype.name}, which no engine reads or writes")
+
+        offsets = self._offsets(port, tensor._ragged_offset, dim[0]) if tensor._ragged_offset else None
+        alignment = DEFAULT_ALIGNMENT if tensor._virtual else tensor._alignment
+        operand = scope.operands[tensor] = Operand(uid, dtype, dim, stride, offsets, tensor._by_value, alignment)
+        if operand.span - (dim[0] - 1) * stride[0] * bool(offsets) > MAX_ELEMENTS:
+            self.fail(f"{label} spans {operand.span} elements with strides {list(stride)}; the limit is {MAX_ELEMENTS}")
+        scope.labels[uid] = f"{self.node.place}: {label}"
+        return operand
+
+    def _check_layout(self, label: str, dim: Extents, stride: Extents) -> None:
+        if not dim or len(stride) != len(dim):
+            self.fail(f"{label} has dims {list(dim)} and strides {list(stride)}; set both, with a stride for each dim")
+        if len(dim) > MAX_RANK or min(dim) < 1 or max(dim) > MAX_DIM or math.prod(dim) > MAX_ELEMENTS:
+            rule = f"at most {MAX_RANK} dims, each from 1 to {MAX_DIM}, and at most {MAX_ELEMENTS} elements"
+            self.fail(f"{label} has dims {list(dim)}; a tensor has {rule}")
+
+    def _offsets(self, port: str, tensor: Tensor, batch: int) -> Operand:
+        port = f"the ragged offset of {port}"
+        if tensor._ragged_offset or tensor._by_value:
+            self.fail(f"{self.label(port, tensor)} must be a plain tensor, neither ragged nor passed by value")
+        offsets = self.read(port, tensor, INDEX)
+        if offsets.dim != (batch + 1, 1, 1, 1):
+            self.fail(f"{self.label(port, tensor)} has dims {list(offsets.dim)}, but needs {[batch + 1, 1, 1, 1]}")
+        return offsets

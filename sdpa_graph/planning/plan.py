@@ -1,0 +1,115 @@
+"""A plan: one config for each of a graph's problems, with the workspace that they share."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from sdpa_graph.backends.device import Device, Runner, Target
+from sdpa_graph.backends.launch import WORKSPACE, Kernel, ValuePatch
+from sdpa_graph.engines.arena import Arena
+from sdpa_graph.engines.family import Program
+from sdpa_graph.engines.registry import Choice
+from sdpa_graph.enums import behavior_note, numerical_note
+from sdpa_graph.planning.binaries import KernelCache
+from sdpa_graph.planning.binding import WORKSPACE_ALIGNMENT, Executable, slot_order
+from sdpa_graph.planning.kernel_cache import binaries_for
+from sdpa_graph.problems.lowered import Lowered
+
+_VIRTUAL_ALIGNMENT = 256
+NAME_SEPARATOR = "+"
+
+
+class Step(NamedTuple):
+    choice: Choice
+    program: Program
+
+
+def numerical_notes(program: Program) -> set[numerical_note]:
+    held = {
+        numerical_note.TENSOR_CORE: program.tensor_cores,
+        numerical_note.NONDETERMINISTIC: not program.deterministic,
+    }
+    return {note for note, holds in held.items() if holds}
+
+
+def behavior_notes(program: Program) -> set[behavior_note]:
+    return {behavior_note.RUNTIME_COMPILATION} if program.launches else set()
+
+
+def describe_target(target: Target) -> str:
+    if target.arch is None:
+        return "the CPU"
+    emulated = "emulated " if target.kind == "emulate" else ""
+    return f"{emulated}{target.arch.name} with {target.multiprocessors} multiprocessors"
+
+
+class Plan:
+    """The programs run one after another, so they share one scratch area, at the start of the workspace."""
+
+    def __init__(self, lowered: Lowered, target: Target, steps: Sequence[Step], least_workspace: int = 0) -> None:
+        self.lowered, self.target = lowered, target
+        self.choices = [step.choice for step in steps]
+        self.programs = [step.program for step in steps]
+        self.launches = [launch for program in self.programs for launch in program.launches]
+        self.binaries: dict[Kernel, bytes] | None = None
+        self.variants: dict[Hashable, Plan] = {}  # the plans that stand in for this one under overridden shapes
+        self._executables: dict[Device, Executable] = {}
+
+        self._alignments: dict[int, int] = {}
+        for launch in self.launches:
+            for patch in launch.arguments.patches:
+                if not isinstance(patch, ValuePatch) and patch.alignment > self._alignments.get(patch.uid, 1):
+                    self._alignments[patch.uid] = patch.alignment
+        arena = Arena()
+        arena.take("scratch", max(program.workspace_bytes for program in self.programs))
+        self._virtual_offsets = [
+            arena.take(str(x.uid), x.span * x.itemsize, _VIRTUAL_ALIGNMENT) for x in lowered.virtuals
+        ]
+        slack = max(self._alignments.get(WORKSPACE, 0) - WORKSPACE_ALIGNMENT, 0)
+        self._used_bytes = arena.size and arena.size + slack
+        self.workspace_bytes = max(self._used_bytes, least_workspace)
+
+    @property
+    def name(self) -> str:
+        return NAME_SEPARATOR.join(choice.config.name for choice in self.choices)
+
+    def compile(self, cache: KernelCache | None) -> dict[Kernel, bytes]:
+        if self.binaries is None:
+            kernels = [launch.kernel for launch in self.launches]
+            self.binaries = cache._binaries_for(kernels, self.target) if cache else binaries_for(kernels, self.target)
+        return self.binaries
+
+    def runs_on(self, device: Device) -> bool:
+        """Blocks that wait for each other need the multiprocessors that they were planned for."""
+        mine, its = self.target, device.target
+        return (mine.kind, mine.arch) == (its.kind, its.arch) and (
+            not its.arch or mine.multiprocessors <= its.multiprocessors
+        )
+
+    def executable(self, device: Device) -> Executable:
+        return self._executables.get(device) or self._load(device)
+
+    def _load(self, device: Device) -> Executable:
+        if self.binaries is None:
+            raise RuntimeError(f"plan {self.name} is not built; call build_plan_at_index() or build_plans(ALL) first")
+        if not self.runs_on(device):
+            raise ValueError(
+                f"the plan is built for {describe_target(self.target)}, but {device.name} is "
+                f"{describe_target(device.target)}; build the graph with a handle of that device"
+            )
+        uids = slot_order(self.lowered)
+        if self.launches:
+            runner = device.prepare(self.launches, self.binaries, {uid: n for n, uid in enumerate(uids)})
+        else:
+            runner = _host_runner(self.programs, uids)
+        executable = Executable(self.lowered, device, runner, self._alignments, self._used_bytes, self._virtual_offsets)
+        return self._executables.setdefault(device, executable)
+
+
+def _host_runner(programs: Sequence[Program], uids: Sequence[int]) -> Runner:
+    def run(addresses: Sequence[int], stream: int) -> None:
+        bound = dict(zip(uids, addresses, strict=True))
+        for program in programs:
+            if program.host_step:
+                program.host_step(bound)
+
+    return run

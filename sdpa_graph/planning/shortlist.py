@@ -1,0 +1,135 @@
+"""A graph's ranked plans. Only the first is worked out until more are asked for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.registry import Choice, Refusal, allowed_engines, named, rank
+from sdpa_graph.enums import heur_mode, numerical_note
+from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.planning import tuning
+from sdpa_graph.planning.filters import NO_FILTERS, Filters
+from sdpa_graph.planning.plan import Plan, Step, describe_target
+from sdpa_graph.problems import Problem
+from sdpa_graph.problems.attention import Backward, Forward
+from sdpa_graph.problems.lowered import Lowered
+from sdpa_graph.problems.matmul import Pointwise
+
+# The workspace of a forward plan whose shapes may be overridden, which then holds for every shape. It has room for
+# the partial results of a decode that is split over every multiprocessor.
+_RESERVE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    modes: tuple[heur_mode, ...] = (heur_mode.A,)
+    filters: Filters = NO_FILTERS
+    overridable: bool = False
+    preferred: tuple[str, ...] = ()  # a config for each problem, which goes first if it is legal
+
+    @property
+    def fallback_first(self) -> bool:
+        return self.modes[0] == heur_mode.FALLBACK
+
+
+class Shortlist:
+    """Plan 0 takes each problem's best config. Each later plan changes one problem's."""
+
+    def __init__(self, lowered: Lowered, target: Target, request: Request) -> None:
+        if numerical_note.NONDETERMINISTIC in request.filters.barred_numerical:
+            problems = (replace(p, deterministic=True) if isinstance(p, Backward) else p for p in lowered.problems)
+            lowered = replace(lowered, problems=tuple(problems))
+        self.lowered, self.target, self.request = lowered, target, request
+        forward = all(isinstance(problem, Forward) for problem in lowered.problems) and not lowered.virtuals
+        self._limit, self._reserve = request.filters.workspace_limit, 0
+        if request.overridable and forward and target.arch:
+            self._limit = self._reserve = _RESERVE_BYTES if self._limit is None else min(self._limit, _RESERVE_BYTES)
+        self._selected = self._select(request.filters.configs)
+
+    def _select(self, names: Sequence[str]) -> dict[int, Choice | Refusal]:
+        """By problem. As many names as problems go one to each; else a name goes to all that it fits."""
+        problems, selected = self.lowered.problems, {}
+        for position, name in enumerate(names):
+            places = [position] if len(names) == len(problems) else range(len(problems))
+            verdicts = {n: verdict for n in places if (verdict := named(name, problems[n], self.target))}
+            if not verdicts:
+                raise ValueError(f"{name!r} is not a config for this graph's nodes; explain() lists some that are")
+            selected |= verdicts
+        return selected
+
+    def _ranked(self, n: int, refusals: list[Refusal] | None) -> Iterator[Choice]:
+        """May repeat a config."""
+        problem, request, engines = self.lowered.problems[n], self.request, allowed_engines()
+        if request.preferred and isinstance(kept := named(request.preferred[n], problem, self.target), Choice):
+            yield kept
+        if request.fallback_first:  # the most general engine that has a config
+            yield from next(filter(None, (rank(e, problem, self.target, refusals) for e in reversed(engines))), ())
+            if set(request.modes) == {heur_mode.FALLBACK}:
+                return
+        tuned = tuning.recall(problem, self.target)
+        if tuned and isinstance(best := named(tuned, problem, self.target), Choice):
+            yield best
+        for engine in engines:
+            yield from rank(engine, problem, self.target, refusals)
+
+    def steps(self, n: int, refusals: list[Refusal] | None = None) -> Iterator[Step]:
+        """The ways to run problem n that pass the filters, best first."""
+        problem, filters, seen = self.lowered.problems[n], self.request.filters, set()
+        selected = self._selected.get(n)
+        if isinstance(selected, Refusal):
+            if refusals is not None:
+                refusals.append(selected)
+            return
+        for choice in [selected] if selected else self._ranked(n, refusals):
+            if choice.config in seen:
+                continue
+            seen.add(choice.config)
+            if not (reason := filters.why_not_name(choice)):
+                step = Step(choice, choice.family.program(problem, choice.config, self.target))
+                if not (reason := self._why_not(problem, step)):
+                    yield step
+            if reason and refusals is not None:
+                refusals.append(Refusal(choice.config.name, reason))
+
+    def _why_not(self, problem: Problem, step: Step) -> str | None:
+        if self._limit is not None and (need := Plan(self.lowered, self.target, [step]).workspace_bytes) > self._limit:
+            return f"it needs a workspace of {need} bytes, and the limit is {self._limit}"
+        if self.request.filters is NO_FILTERS:
+            return None
+        multiplies = not isinstance(problem, Pointwise) or len(self.lowered.problems) == 1
+        return self.request.filters.why_not_notes(step.program, multiplies)
+
+    def plan(self, steps: Sequence[Step]) -> Plan:
+        return Plan(self.lowered, self.target, steps, self._reserve)
+
+    @cached_property
+    def _first(self) -> Plan | None:
+        steps = [step for n in range(len(self.lowered.problems)) if (step := next(self.steps(n), None))]
+        return self.plan(steps) if len(steps) == len(self.lowered.problems) else None
+
+    def best(self) -> Plan:
+        if self._first:
+            return self._first
+        refusals: list[Refusal] = []
+        for n in range(len(self.lowered.problems)):
+            refusals.clear()
+            if not any(self.steps(n, refusals)):
+                break
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in dict.fromkeys(refusals))
+        raise cudnnGraphNotSupportedError(f"no plan runs this graph on {describe_target(self.target)}:{reasons}")
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        if not (first := self._first):
+            return []
+        best = [Step(*pair) for pair in zip(first.choices, first.programs, strict=True)]
+        others = [(n, s) for n in range(len(best)) for s in self.steps(n) if s.choice.config != best[n].choice.config]
+        return [first, *(self.plan([*best[:n], step, *best[n + 1 :]]) for n, step in others)]
+
+    def at(self, index: int) -> Plan:
+        if index == 0 or not self._first:
+            return self.best()
+        if not 0 < index < len(self.plans):
+            raise ValueError(f"there is no plan {index}: the graph has {len(self.plans)}, numbered from 0")
+        return self.plans[index]

@@ -1,0 +1,66 @@
+"""Arithmetic on dims and strides."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from operator import index
+
+from sdpa_graph.limits import MAX_DIM, MAX_INT64
+from sdpa_graph.problems.operand import Operand
+
+Extents = tuple[int, ...]
+
+
+def _extents(what: str, values: Iterable[int], most: int) -> Extents:
+    try:
+        extents = tuple(map(index, values))
+    except TypeError:
+        raise TypeError(f"{what} must be a sequence of integers, not {values!r}") from None
+    for value in extents:
+        if not 0 <= value <= most:
+            raise ValueError(f"{what} {list(extents)} holds {value}, which is negative or above the limit of {most}")
+    return extents
+
+
+def as_dim(values: Iterable[int]) -> Extents:
+    return _extents("dim", values, MAX_DIM)
+
+
+def as_stride(values: Iterable[int]) -> Extents:
+    return _extents("stride", values, MAX_INT64)
+
+
+def dense_strides(dim: Sequence[int], order: Sequence[int] | None = None) -> Extents:
+    """Strides with no gaps. `order` lists the axes from the slowest to the fastest; the default is row-major."""
+    strides, step = [0] * len(dim), 1
+    for axis in reversed(order or range(len(dim))):
+        strides[axis] = step
+        step *= dim[axis]
+    return tuple(strides)
+
+
+def strides_like(model: Operand, dim: Extents) -> Extents:
+    """Dense strides in the model's axis order. An axis whose stride says nothing of the order stays in its place."""
+    telling = [axis for axis, n in enumerate(model.dim) if n > 1 and model.stride[axis]]
+    if model.ragged_offset and 0 in telling:
+        telling.remove(0)
+    moved = dict(zip(telling, sorted(telling, key=lambda axis: -model.stride[axis]), strict=True))
+    strides = dense_strides(dim, [moved.get(axis, axis) for axis in range(len(dim))])
+    if dim == model.dim and all(n == 1 or a == b for n, a, b in zip(dim, strides, model.stride, strict=True)):
+        return model.stride  # the same layout, down to how it spells its size-1 dims
+    return strides
+
+
+def broadcast(*dims: Extents) -> Extents | None:
+    """The dims that all of these stretch to when aligned to the right, or None if they disagree."""
+    result = []
+    for sizes in zip_longest(*map(reversed, dims), fillvalue=1):
+        largest = max(sizes)
+        if any(n not in (1, largest) for n in sizes):
+            return None
+        result.append(largest)
+    return tuple(reversed(result))
+
+
+def span_of(dim: Sequence[int], stride: Sequence[int]) -> int:
+    """Elements from an array's address to its last, inclusive."""
+    return 0 if 0 in dim else 1 + sum((n - 1) * max(step, 0) for n, step in zip(dim, stride, strict=True))
