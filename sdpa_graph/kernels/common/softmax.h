@@ -40,16 +40,26 @@ template <class Layout, bool kLazy = true, int kPolynomialEvery = 0, bool kTrack
   // Turns scores, in units of `unit`, into unnormalised probabilities. The result is the same across the wave.
   // kFirst says that this is the first tile since `reset`, and `gain_log2` multiplies the probabilities.
   template <bool kFirst = false> DEVICE bool step(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
-    float to_log2 = unit * kLog2e;
+    bool moves = follow<kFirst>(s, unit, gain_log2);
+    exponentiate<kFirst>(s, unit, gain_log2);
+    return moves;
+  }
+
+  // The two halves of `step`, for a caller that rescales between them.
+  template <bool kFirst = false> DEVICE bool follow(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
     bool moves = kFirst || !kMayLag || !may_skip || outgrown(s);
-    if (moves) move_max<kFirst>(s, to_log2, gain_log2);
+    if (moves) move_max<kFirst>(s, unit * kLog2e, gain_log2);
+    return moves;
+  }
+
+  template <bool kFirst = false> DEVICE void exponentiate(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
+    float to_log2 = unit * kLog2e;
     for_each_score<Layout>([&](int l, int e, int i) {
       if (!ScoreFunction::kFolded) s[i] = fast_exp2(fmaf(s[i] - shift[l], kLog2e, gain_log2));
       else if (by_polynomial(e)) s[i] = exp2_by_polynomial(fmaf(s[i], to_log2 / 256, (127 - shift[l]) / 256));
       else s[i] = fast_exp2(fmaf(s[i], to_log2, -shift[l]));
       sum[l] = kFirst && e == 0 ? s[i] : sum[l] + s[i];
     });
-    return moves;
   }
 
   DEVICE RowTotal total(int line, float unit) const {
