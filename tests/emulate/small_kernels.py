@@ -22,8 +22,14 @@ class Params(Struct):
     n: I32
 
 
-_SOURCE = """#include "common/platform.h"
-{headers}
+_NVIDIA = '#include "common/platform.h"'
+_HOPPER = _NVIDIA + '\n#include "isa/ptx_sm90.h"\nusing namespace ptx;'
+# The builtins alone, so that these tests owe nothing to the kernels' own header.
+_AMD = """#include "emulate/amd_builtins.h"
+#define thread_index __builtin_amdgcn_workitem_id_x
+template <int kBytes> struct Vector { typedef int Type __attribute__((vector_size(kBytes))); };"""
+
+_SOURCE = """{headers}
 {declaration}
 DEVICE void run(const Params& p) {{
   const int t = thread_index();
@@ -43,7 +49,7 @@ def launch_of(chip, body, *, threads=None, shared=0, blocks=1, n=0, layout=None,
     threads = threads or arch.wave_size
     names = zip("abc", [*types.split(), "int", "int", "int"], strict=False)
     source = _SOURCE.format(
-        headers='#include "isa/ptx_sm90.h"\nusing namespace ptx;' if arch.has_wgmma else "",
+        headers=_AMD if arch.vendor == "amd" else _HOPPER if arch.has_wgmma else _NVIDIA,
         declaration=Params.declaration(),
         pointers=" ".join(f"auto* {name} = reinterpret_cast<{kind}*>(p.{name});" for name, kind in names),
         body=body,

@@ -8,6 +8,7 @@ import pytest
 from small_kernels import each_timing, launch_of, needs_compiler, run, run_launches
 
 from sdpa_graph.backends.devices import open_device
+from sdpa_graph.backends.emulate.toolchain import toolchain
 from sdpa_graph.backends.launch import TensorMap
 from sdpa_graph.errors import CompileError, DeviceError
 from sdpa_graph.planning.kernel_cache import binary_for
@@ -116,6 +117,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_reported(fault, monkeypatch):
     body, message = FAULTS[fault]
+    if fault == "misaligned chunk" and toolchain().is_clang:
+        pytest.skip("clang does not check the alignment of a whole struct's copy")
 
     def attempt(bad):
         arrays = np.zeros(256, np.int32), np.zeros(256, np.int32)
