@@ -1,0 +1,76 @@
+"""Runs each test that takes `place` on the CPU, on each engine of a real GPU, and on some of the emulated chips.
+
+A new kernel costs seconds of compiling there, so a test runs only in the emulated places that its `emulated` mark
+names, unless --everywhere or --place asks for more.
+"""
+
+import os
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.places import PLACES, Place, why_absent  # noqa: E402
+
+_SKIPPED = "sdpa_graph/skipped"  # in pytest's cache
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everywhere", action="store_true", help="run every engine test on every emulated chip too")
+    parser.addoption("--last-skipped", action="store_true", help="run only the tests that the last run skipped")
+    parser.addoption("--draws", type=int, default=60, help="how many cases the attention property test draws")
+    parser.addoption(
+        "--place",
+        action="append",
+        metavar="DEVICE/ENGINE",
+        help="run every engine test just here, such as emulate:gfx950/portable or cuda/hopper; may be repeated",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated(*places): the emulated places in which the test runs by default")
+    config.addinivalue_line("markers", "places(where=predicate): the test means something only in these places")
+    if "SDPA_GRAPH_CACHE_DIR" not in os.environ:  # keep out of the user's cache, and their tuning out of the tests
+        folder = tempfile.TemporaryDirectory(prefix="sdpa_graph_tests_")
+        config.add_cleanup(folder.cleanup)
+        os.environ["SDPA_GRAPH_CACHE_DIR"] = folder.name
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames:
+        named = metafunc.config.getoption("--place")
+        if named and any(name.count("/") != 1 for name in named):
+            raise pytest.UsageError(f"--place takes DEVICE/ENGINE, not {named}")
+        places = [Place(*name.split("/")) for name in named] if named else PLACES
+        metafunc.parametrize("place", places, ids=str, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    everywhere = config.getoption("--everywhere") or config.getoption("--place")
+    skipped = set(config.cache.get(_SKIPPED, [])) if config.getoption("--last-skipped") else None
+
+    def wanted(item):
+        if skipped is not None and not skipped & {item.nodeid, item.nodeid.partition("::")[0]}:
+            return False
+        place = getattr(item, "callspec", None) and item.callspec.params.get("place")
+        if not isinstance(place, Place):
+            return True
+        if not all(mark.kwargs["where"](place) for mark in item.iter_markers("places")):
+            return False
+        return everywhere or not place.is_emulated or any(place in mark.args for mark in item.iter_markers("emulated"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache"):
+        config.cache.set(_SKIPPED, [report.nodeid for report in terminalreporter.stats.get("skipped", [])])
+
+
+@pytest.fixture
+def place(request):
+    if reason := why_absent(request.param):
+        pytest.skip(reason)
+    return request.param

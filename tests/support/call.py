@@ -1,0 +1,119 @@
+"""One graph with its buffers, built and run through the public API in a given place."""
+
+import functools
+import os
+from unittest import mock
+
+import numpy as np
+
+import sdpa_graph as sg
+from sdpa_graph.backends.devices import open_device
+from support.cases import BF16, E4M3, E5M2, F16, F32
+from support.reference import rounding
+from support.storage import Stored, guard_bytes
+
+_NAMES = {F16: "HALF", BF16: "BFLOAT16", F32: "FLOAT", E4M3: "FP8_E4M3", E5M2: "FP8_E5M2", np.bool_: "BOOLEAN"}
+
+_handle = functools.cache(sg.create_handle)
+
+
+def data_type(dtype):
+    return getattr(sg.data_type, _NAMES.get(np.dtype(dtype).type, np.dtype(dtype).name.upper()))
+
+
+class Call:
+    def __init__(self, place, dtype=F16, **graph_options):
+        self.place, self.device, self.handle = place, open_device(place.device), _handle(place.device)
+        f32 = sg.data_type.FLOAT
+        self.graph = sg.pygraph(
+            io_data_type=data_type(dtype),
+            intermediate_data_type=f32,
+            compute_data_type=f32,
+            handle=self.handle,
+            **graph_options,
+        )
+        self.inputs, self.outputs, self.tensors, self.host_values = {}, {}, {}, {}  # all but the last by name
+        self.expected = {}  # name -> (Expected, the factor that it is stored with)
+
+    def input(self, name, values, stored=None):
+        """`stored` says how it lies in memory; by default, densely and in the type of `values`."""
+        self.inputs[name] = (stored or Stored(self.device, values.shape, values.dtype)).write(values)
+        return self._declare(name, self.inputs[name], None)
+
+    def output(self, name, stored, expected, tensor=None, scale=1.0):
+        """`tensor` is the node's result, or None for an output that the caller declares."""
+        self.outputs[name], self.expected[name] = stored, (expected, scale)
+        return self._declare(name, stored, tensor).set_output(True)
+
+    def by_value(self, array):
+        tensor = self.graph.tensor(array.shape, [1] * array.ndim, data_type(array.dtype), is_pass_by_value=True)
+        self.host_values[tensor] = array
+        return tensor
+
+    def _declare(self, name, stored, tensor):
+        tensor = self.tensors[name] = self.graph.tensor(stored.dim, stored.stride) if tensor is None else tensor
+        tensor.set_name(name).set_dim(stored.dim).set_stride(stored.stride).set_data_type(data_type(stored.dtype))
+        if stored.starts is not None:
+            tensor.set_ragged_offset(self.input(f"{name}_offsets", stored.starts.reshape(-1, 1, 1, 1)))
+        return tensor
+
+    def build(self, config=None):
+        with mock.patch.dict(os.environ, SDPA_GRAPH_ENGINE=self.place.engine):
+            if config:
+                self.graph.select_config(config)
+            self.graph.build([sg.heur_mode.A, sg.heur_mode.FALLBACK])
+        assert self.graph.get_plan_name_at_index(0).startswith(config or self.place.engine)
+        return self
+
+    def pack(self):
+        return {self.tensors[name]: x.address for name, x in (self.inputs | self.outputs).items()} | self.host_values
+
+    def execute(self, plan=0):
+        """Runs on outputs and a workspace full of NaN, and checks that nothing else was written."""
+        for stored in self.outputs.values():
+            stored.clear()
+        self.plan_name = self.graph.get_plan_name_at_index(plan)
+        size, guard = self.graph.get_workspace_size_plan_at_index(plan), guard_bytes(self.device)
+        workspace, guards = self.device.allocate(max(1, size + 2 * guard)), np.zeros((2, guard), np.uint8)
+        try:
+            self.device.fill(workspace, 0xFF, size + 2 * guard, 0)
+            self.graph.execute_plan_at_index(self.pack(), workspace + guard, plan, self.handle)
+            for band, address in zip(guards, (workspace, workspace + guard + size), strict=True):
+                self.device.download(band.ctypes.data, address, guard)
+        finally:
+            self.device.free(workspace)
+        assert (guards == 0xFF).all(), "wrote outside the workspace"
+        assert not [name for name, stored in self.inputs.items() if not stored.unchanged()], "changed these inputs"
+        assert not [name for name, stored in self.outputs.items() if stored.wrote_outside()], "wrote beside these"
+        return self
+
+    def read(self, name):
+        return self.outputs[name].read().astype(np.float64) / self.expected[name][1]
+
+    def fault(self, name, elements):
+        """What is wrong with these elements of an output, or None."""
+        (value, tolerance), scale = self.expected[name]
+        tolerance = tolerance + 2 * rounding(np.where(np.isfinite(value), value, 0), elements.dtype, scale)
+        return mismatch(name, elements.astype(np.float64) / scale, value, tolerance, self.outputs[name].own)
+
+    def verify(self):
+        faults = [self.fault(name, stored.read()) for name, stored in self.outputs.items()]
+        assert not any(faults), "\n".join([f"plan {self.plan_name}", *filter(None, faults)])
+        return self
+
+
+def mismatch(name, got, want, tolerance, where=True):
+    """What is wrong, or None. Every element must be within its tolerance, and most of them well within."""
+    want, tolerance, where = (np.broadcast_to(x, got.shape) for x in (want, tolerance, where))
+    with np.errstate(all="ignore"):
+        same = ~where | (got == want) | (np.isnan(got) & np.isnan(want))
+        ratio = np.where(same, 0, np.nan_to_num(abs(got - want) / (tolerance + 1e-37), nan=np.inf, posinf=np.inf))
+    if (wrong := np.argwhere(ratio > 1)).size:
+        at = tuple(map(int, np.unravel_index(ratio.argmax(), got.shape)))
+        return (
+            f"{name}: {len(wrong)} of {got.size} wrong ({np.isnan(got[ratio > 1]).sum()} NaN or unwritten), from"
+            f" {wrong.min(0)} to {wrong.max(0)}; at {at}, got {got[at]:.6g}, want {want[at]:.6g} ± {tolerance[at]:.2g}"
+        )
+    if (count := np.count_nonzero(ratio)) >= 256 and (typical := np.sqrt((ratio**2).sum() / count)) > 0.35:
+        return f"{name}: a typical error is {typical:.2f} of the worst that rounding explains"
+    return None

@@ -1,0 +1,139 @@
+"""An attention problem with all its options, and inputs drawn for it."""
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+from support.score_mods import SCORE_MODS
+
+F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+TOKEN_TENSORS = ("q", "k", "v", "o", "do", "dq", "dk", "dv", "stats", "score_max", "score_sum_exp")
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    """A field that says "as x" takes x's value if it is left out."""
+
+    b: int = 2
+    h: int = 2
+    hk: int = 0  # as h
+    hv: int = 0  # as hk
+    sq: int = 72
+    skv: int = 0  # as sq
+    d: int = 64
+    dv: int = 0  # as d
+    dtype: type = F16  # E4M3 and E5M2 take the FP8 nodes
+    out_dtype: type | None = None  # of O and the gradients; as dtype
+    do_dtype: type | None = None  # as dtype
+    spread: float = 1.0  # the standard deviation of Q and K
+
+    layout: str = "bhsd"  # the axes, from slowest to fastest
+    row_gap: int = 0  # unused elements after each row
+    strides: dict = field(default_factory=dict)  # by tensor, in place of the layout's; may be 0, or span gigabytes
+    lens_q: tuple = ()
+    lens_kv: tuple = ()  # as lens_q
+    ragged: tuple | bool = ()  # the tensors that are packed; True is all that are not paged
+    gap: int = 0  # unused tokens after each packed sequence
+    reverse: bool = False  # packed sequences lie last to first
+    offset_dtype: type = np.int64
+    max_total: int | bool = False  # the bound on the sums of the lengths; True is the sums themselves
+    page: int = 0
+    paged: str = "kv"  # the sides that `page` applies to
+    packed_table: bool = False
+
+    scale: float | None = None  # as 1 / sqrt(d)
+    scale_in: str = ""  # "host" or "device" passes it as a tensor
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+    block_mask: bool = False
+    bias: str = ""  # the axes of "bhqk" that it does not broadcast over
+    bias_dtype: type | None = None  # as dtype, or F16 with FP8
+    alibi: bool = False
+    sink: bool = False
+    score_mod: str = ""  # a key of SCORE_MODS
+    dropout: float = 0.0
+    dropout_mask: str = ""  # the axes of a given mask; without it, dropout is random
+    rng_dump: bool = False
+
+    stats: bool = True  # whether the forward pass writes them
+    score_outputs: bool = False  # score_max and score_sum_exp
+    dbias: bool = True  # if there is a bias
+    deterministic: bool = False
+
+    def __post_init__(self):
+        object.__setattr__(self, "given", {n: x for n, x in vars(self).items() if x != getattr(Case, n, {})})
+        defaults = dict(hk="h", hv="hk", skv="sq", dv="d", lens_kv="lens_q", out_dtype="dtype", do_dtype="dtype")
+        for name, default in defaults.items():
+            object.__setattr__(self, name, getattr(self, name) or getattr(self, default))
+        object.__setattr__(self, "bias_dtype", self.bias_dtype or (F16 if self.fp8 else self.dtype))
+        object.__setattr__(self, "scale", self.d**-0.5 if self.scale is None else self.scale)
+        object.__setattr__(self, "paged", self.paged if self.page else "")
+        if self.ragged is True:
+            object.__setattr__(self, "ragged", tuple(n for n in TOKEN_TENSORS if n not in tuple(self.paged)))
+
+    def __repr__(self):
+        names = {F16: "F16", BF16: "BF16", F32: "F32", E4M3: "E4M3", E5M2: "E5M2", np.int32: "np.int32"}
+        parts = (f"{n}={names[x] if isinstance(x, type) else repr(x)}" for n, x in self.given.items())
+        return f"Case({', '.join(parts)})"
+
+    def but(self, **changes):
+        return Case(**self.given | changes)
+
+    @property
+    def fp8(self):
+        return self.dtype in (E4M3, E5M2)
+
+    @property
+    def has_backward(self):
+        """Whether a backward node takes these options."""
+        return not self.page and not (self.fp8 and (self.bias or self.alibi or self.score_mod or self.dropout_mask))
+
+    def dim(self, name):
+        """Of a tensor that has a row for each token."""
+        heads = {"k": self.hk, "dk": self.hk, "v": self.hv, "dv": self.hv}.get(name, self.h)
+        width = self.d if name in ("q", "k", "dq", "dk") else self.dv if name in ("v", "o", "do", "dv") else 1
+        return self.b, heads, self.skv if name in ("k", "v", "dk", "dv") else self.sq, width
+
+    def lens(self, name):
+        return (self.lens_kv if name in ("k", "v", "dk", "dv") else self.lens_q) or (self.dim(name)[2],) * self.b
+
+    def live(self, name):
+        """(B, 1, S, 1): which of a tensor's rows are not padding."""
+        return np.arange(self.dim(name)[2]).reshape(-1, 1) < np.reshape(self.lens(name), (-1, 1, 1, 1))
+
+    def score_dim(self, axes="bhqk"):
+        return tuple(
+            n if axis in axes else 1 for axis, n in zip("bhqk", (self.b, self.h, self.sq, self.skv), strict=True)
+        )
+
+
+def fp8_scale(name, x):
+    """What an FP8 case multiplies a tensor by to store it: different for each, and no power of two."""
+    return float(F32((100 + 3 * sum(name.encode()) % 97) / max(np.abs(x).max(), 1e-3)))
+
+
+def draw_inputs(case, seed=0, **given):
+    """By name, what each input stands for, in float64 and exactly representable. FP8 adds `scale_NAME`."""
+    c, random = case, np.random.default_rng(seed)
+    wanted = {name: (c.dim(name), c.do_dtype if name == "do" else c.dtype) for name in ("q", "k", "v", "do")}
+    if c.bias:
+        wanted["bias"] = c.score_dim(c.bias), c.bias_dtype
+    if c.sink:
+        wanted["sink"] = c.score_dim("h"), F32
+    t = {}
+    for name, (dim, dtype) in wanted.items():
+        drawn = tuple(1 if step == 0 else n for n, step in zip(dim, c.strides.get(name, dim), strict=True))
+        x = given.get(name, random.standard_normal(drawn) * (c.spread if name in "qk" else 1) + 2 * (name == "sink"))
+        t[f"scale_{name}"] = scale = fp8_scale(name, x) if dtype in (E4M3, E5M2) else 1.0
+        t[name] = np.broadcast_to(np.asarray(x * scale).astype(dtype).astype(np.float64) / scale, dim)
+    if c.block_mask:
+        t["block_mask"] = random.integers(256, size=(c.b, c.h, -(-c.sq // 128), -(-c.skv // 1024)), dtype=np.uint8)
+    if c.dropout_mask:
+        t["dropout_mask"] = (random.random(c.score_dim(c.dropout_mask)) >= c.dropout).astype(np.float64)
+    t["seed"], t["offset"] = random.integers(-(2**63), 2**63, size=2).tolist()
+    if c.score_mod:
+        t["captured"] = SCORE_MODS[c.score_mod].captures(c, random)
+    return t

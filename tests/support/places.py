@@ -1,0 +1,53 @@
+"""A place is a device and one of its engines."""
+
+import functools
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+from sdpa_graph.backends.detection import survey_cuda, survey_hip
+from sdpa_graph.backends.devices import open_device
+
+
+class Place(NamedTuple):
+    device: str
+    engine: str
+
+    def __str__(self):
+        return f"{self.device.replace(':', '_')}_{self.engine}"
+
+    @property
+    def is_gpu(self):
+        return self.device in ("cuda", "hip")
+
+    @property
+    def is_emulated(self):
+        return self.device.startswith("emulate")
+
+
+CPU = Place("cpu", "host")
+CDNA = Place("emulate:gfx942", "portable")
+RDNA = Place("emulate:gfx1151", "portable")
+HOPPER = Place("emulate:sm_90", "hopper")
+MMA = Place("emulate:sm_90", "portable")
+EMULATED = (CDNA, RDNA, HOPPER, MMA)
+PLACES = (CPU, *EMULATED, Place("cuda", "hopper"), Place("cuda", "portable"), Place("hip", "portable"))
+
+
+@functools.cache
+def why_absent(place):
+    if place.is_emulated and not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        return "emulation needs a C++ compiler"
+    if place.is_gpu:
+        present, obstacle = (survey_cuda if place.device == "cuda" else survey_hip)()
+        if not present or obstacle:
+            return obstacle or f"there is no {place.device} GPU"
+        if place.engine == "hopper" and not open_device(place.device).target.arch.has_wgmma:
+            return "the GPU is not a Hopper"
+    return None
+
+
+def emulated(value, *places, id=None):
+    """A test parameter that by default runs in these emulated places too."""
+    return pytest.param(value, marks=pytest.mark.emulated(*places), id=id)

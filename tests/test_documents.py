@@ -1,0 +1,50 @@
+"""Runs the samples, and the Python blocks of the README and the manual. A page's blocks run as one program."""
+
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+OPTIONAL = {"torch", "jax", "transformers", "matplotlib"}
+
+
+def python_of(page):
+    """Other lines are blanked, so that a traceback gives the page's own line numbers."""
+    lines, inside = [], False
+    for line in page.read_text(encoding="utf-8").splitlines():
+        fence = re.match(r"```(\w*)", line)
+        lines.append(line if inside and not fence else "")
+        if fence:
+            inside = fence[1] == "python"
+    return "\n".join(lines)
+
+
+def run(program, folder):
+    imports = [
+        node for node in ast.walk(ast.parse(program.read_bytes())) if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    for name in sorted(OPTIONAL & set(re.findall(r"\w+", " ".join(map(ast.unparse, imports))))):
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"it needs {name}")
+    subprocess.run([sys.executable, program], cwd=folder, check=True, timeout=600)
+
+
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]) if python_of(page).strip()]
+SAMPLES = [path for path in sorted(ROOT.glob("samples/*.py")) if not path.name.startswith("_")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path):
+    program = tmp_path / f"{page.stem}_page.py"
+    program.write_text(python_of(page), encoding="utf-8")
+    run(program, tmp_path)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+def test_sample(sample, tmp_path):
+    run(sample, tmp_path)
