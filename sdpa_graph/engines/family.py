@@ -36,6 +36,13 @@ class Config:
         parts = (f"{field}{'' if value is True else value}" for field, value in vars(self).items() if value)
         return "_".join((self.family, *(part.replace("_", "") for part in parts)))
 
+    def why_not_within(self, bounds: Mapping[str, tuple[int, int]]) -> str | None:
+        """The first field that lies outside its inclusive bounds, if any."""
+        for field, (low, high) in bounds.items():
+            if not low <= getattr(self, field) <= high:
+                return f"{field} is {getattr(self, field)}, and must be from {low} to {high}"
+        return None
+
     @classmethod
     def parse(cls, name: str) -> Self | None:
         """The config with this name, or None if the family has no such config."""

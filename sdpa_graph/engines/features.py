@@ -64,11 +64,13 @@ def _captured(problem: Forward | Backward) -> tuple[Operand, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _score_mod_source(mod: Expression | None, gradient: Expression | None, operands: tuple[Operand, ...]) -> str:
+def _score_mod_source(
+    mod: Expression | None, gradient: Expression | None, operands: tuple[Operand, ...], precise: bool
+) -> str:
     return (
         '#include "common/pointwise.h"\n'
-        + function_source("score_mod", mod or _IDENTITY, operands)
-        + function_source("score_mod_gradient", gradient or _IDENTITY, operands)
+        + function_source("score_mod", mod or _IDENTITY, operands, precise)
+        + function_source("score_mod_gradient", gradient or _IDENTITY, operands, precise)
     )
 
 
@@ -106,7 +108,7 @@ def features_of(problem: Forward | Backward) -> Features:
         dropout_element=a.dropout.mask.dtype if isinstance(a.dropout, MaskDropout) else DataType.FLOAT,
         fp8=a.fp8 is not None,
         exact_max=any(extras) or a.fp8 is not None,
-        score_mod_source=_score_mod_source(a.score_mod, gradient, captured),
+        score_mod_source=_score_mod_source(a.score_mod, gradient, captured, a.q.dtype == DataType.FLOAT),
     )
 
 

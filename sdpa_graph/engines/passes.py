@@ -11,7 +11,6 @@ from sdpa_graph.engines.params import I32, I64, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, TensorArg, has_whole_chunks, scalar_arg, tensor_arg
 from sdpa_graph.problems.attention import Attention, Backward, Forward
-from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.operand import Operand, Scalar
 
 _THREADS = 256

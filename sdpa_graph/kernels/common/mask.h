@@ -43,16 +43,18 @@ struct Band {
   // Hidden scores become -inf by selection, whatever they held.
   template <class Layout> DEVICE void apply(Scores<Layout>& s, const Place<Layout>& place) const {
     constexpr bool kLowerEdge = Layout::kKeyLines ? Features::kRightBound : Features::kLeftBound;
+    // Plain scores of padded queries do no harm (see `cuts`), so one comparison often does for a key's line too.
+    constexpr bool kUpperEdge = !Layout::kKeyLines || !kLowerEdge || Features::kLeftBound || !Features::kPlainScores;
     int begin[Layout::kLines], end[Layout::kLines];
 #pragma unroll
     for (int l = 0; l < Layout::kLines; ++l) {
       Range line{place.line[l], place.line[l] + 1};
       Range seen = Layout::kKeyLines ? queries(line) : keys(line);
-      begin[l] = seen.begin - place.first;
+      begin[l] = kUpperEdge || !seen.empty() ? seen.begin - place.first : 1 << 30;
       end[l] = seen.end - place.first;
     }
     for_each_score<Layout>([&](int l, int e, int i) {
-      bool hidden = Layout::offset(e) >= end[l] || (kLowerEdge && Layout::offset(e) < begin[l]);
+      bool hidden = (kUpperEdge && Layout::offset(e) >= end[l]) || (kLowerEdge && Layout::offset(e) < begin[l]);
       s[i] = hidden ? -infinity() : s[i];
     });
   }

@@ -32,6 +32,11 @@ template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r
                  ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
+// Two matrices, whose rows' addresses come from lanes 0 to 15.
+DEVICE void store_two_matrices(u32 address, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second) : "memory");
+}
+
 // ---- mbarrier
 
 DEVICE void mbarrier_init(u32 barrier, int count) {

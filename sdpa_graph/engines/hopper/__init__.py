@@ -1,0 +1,7 @@
+"""The engine for sm_90a: persistent, warp-specialised kernels on wgmma and the tensor copy engine."""
+
+from sdpa_graph.engines.family import Engine
+from sdpa_graph.engines.hopper.backward import BackwardFamily
+from sdpa_graph.engines.hopper.forward import ForwardFamily
+
+HOPPER = Engine("hopper", (ForwardFamily(), BackwardFamily()))

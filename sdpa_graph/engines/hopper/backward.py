@@ -1,0 +1,211 @@
+"""The backward family: from a config to its kernels and launches."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.launch import Kernel, Launch
+from sdpa_graph.engines import passes
+from sdpa_graph.engines.arena import Arena, ceil_div, round_up
+from sdpa_graph.engines.family import Family, Program
+from sdpa_graph.engines.features import AttentionArgs, Features, attention_args, features_of
+from sdpa_graph.engines.hopper import backward_choice
+from sdpa_graph.engines.hopper.backward_config import (
+    RESIDENT,
+    WARPGROUPS,
+    BackwardConfig,
+    Pass,
+    passes_of,
+    shared_memory,
+    why_not_config,
+)
+from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
+from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.wgmma import wgmma_source
+from sdpa_graph.engines.params import I32, I64, Address, Map, Ptr, Struct
+from sdpa_graph.engines.source import assemble, constants
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES, TensorArg, tensor_arg
+from sdpa_graph.problems.attention import Attention, Backward
+from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
+
+
+class BackwardParams(Struct):
+    x: MappedArg
+    u: MappedArg
+    y: MappedArg
+    w: MappedArg
+    bias: Map
+    schedule: ScheduleArg
+    heads_per_item: I32
+    token_parts: I32
+    is_first_pass: I32
+    has_unwritten_queries: I32
+    deltas: Ptr
+    dq_sums: Ptr
+    dq_tiles: I64  # that `dq_sums` has room for
+    dq_counters: Ptr
+    dk_parts: Ptr
+    dv_parts: Ptr
+    dq: TensorArg | None
+    dk: TensorArg | None
+    dv: TensorArg | None
+    attention: AttentionArgs
+
+
+def _is_dynamic(one: Pass, features: Features) -> bool:
+    return one.ordered or features.lengths or features.block_mask
+
+
+@functools.lru_cache(maxsize=512)
+def _kernels(
+    config: BackwardConfig,
+    one: Pass,
+    features: Features,
+    gradients: tuple[DataType, ...],
+    many_heads: bool,
+    parts: bool,
+    budget: int,
+) -> tuple[Kernel, ...]:
+    """The pass's kernel, and the one that converts dQ if it needs that."""
+    shared = shared_memory(config, one, features, budget)
+    cfg = {
+        **vars(one),
+        **register_split(WARPGROUPS, config.lean),
+        **dict(zip(("dq", "dk", "dv"), gradients, strict=True)),
+        "staged_bias": features.bias_element if config.staged_bias else features.element,
+        "many_heads": many_heads,
+        "parts": parts,
+        "pingpong": config.pingpong,
+        "cluster": 1,
+        "dynamic": _is_dynamic(one, features),
+        "paired": features.right_bound and not _is_dynamic(one, features),
+        "items_wait": one.ordered,
+        "follows_clear": False,
+    }
+    common = features.source() + constants("Cfg", cfg)
+    widths = (one.stream, features.dim_qk, features.dim_v, one.dq_columns(features))
+    definitions = common + shared.source() + wgmma_source(features.element, widths)
+    threads = (WARPGROUPS + 1) * WARPGROUP_THREADS
+    main = assemble(
+        f"{config.name}_{one.label}", "hopper/backward.h", BackwardParams, definitions, threads, shared.size
+    )
+    if one.ordered or not one.fused_dq:
+        return (main,)
+    scratch = shared.only("scratch")
+    threads = WARPGROUPS * WARPGROUP_THREADS
+    definitions = common + scratch.source()
+    return main, assemble("hopper_dq_finish", "hopper/dq_finish.h", BackwardParams, definitions, threads, scratch.size)
+
+
+def _schedule(a: Attention, config: BackwardConfig, one: Pass, workers: int, counter: Address) -> ScheduleArg:
+    heads = config.heads_per_item(a) if one.owns_keys else 1
+    columns = a.heads // heads * (config.token_parts if one.owns_keys else 1)
+    resident, streamed = (a.seq_kv, a.seq_q) if one.owns_keys else (a.seq_q, a.seq_kv)
+    tiles = ceil_div(resident, RESIDENT)
+    last_group = ceil_div(2 * workers, tiles) if a.band.right is not None else 1
+    if one.ordered:
+        # An item should start some steps after the one whose turn precedes its own, and a round takes `steps`.
+        steps = max(heads * ceil_div(streamed, one.stream) // config.token_parts, 1)
+        group = min(ceil_div(workers * 5, 2 * steps), workers)
+    else:
+        column_bytes = heads * streamed * (a.dim_qk + a.dim_v) * 2 * (1 + one.fused_dq)
+        group = min(max(L2_BUDGET_BYTES // column_bytes, 1), last_group)
+    group = config.group or group
+    return ScheduleArg(counter=counter, columns=columns, group=group, last_group=max(group, last_group))
+
+
+def _dq_tiles(problem: Backward, stream: int) -> int:
+    a = problem.attention
+    tiles = a.batch * ceil_div(a.seq_q, stream)
+    if a.lengths and problem.max_total_q is not None:
+        tiles = min(tiles, max((problem.max_total_q + a.batch * (stream - 1)) // stream, 1))
+    return tiles * a.heads
+
+
+class BackwardFamily(Family[Backward, BackwardConfig]):
+    problem_type, config_type = Backward, BackwardConfig
+
+    def why_not(self, problem: Backward, target: Target) -> str | None:
+        dtype = problem.attention.q.dtype
+        if dtype not in SIXTEEN_BIT:
+            return f"its backward kernels take HALF and BFLOAT16, not {dtype.name}"
+        return why_not_attention(problem, target)
+
+    def configs(self, problem: Backward, target: Target) -> Iterable[BackwardConfig]:
+        return backward_choice.configs(problem, target)
+
+    def why_not_config(self, problem: Backward, config: BackwardConfig, target: Target) -> str | None:
+        return why_not_config(problem, config, target)
+
+    def estimate_us(self, problem: Backward, config: BackwardConfig, target: Target) -> float:
+        return backward_choice.estimate_us(problem, config, target)
+
+    def program(self, problem: Backward, config: BackwardConfig, target: Target) -> Program:
+        a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
+        assert target.arch is not None
+        every = passes_of(config, features)
+        fused, ordered = every[0].fused_dq, every[0].ordered
+        heads, parts = config.heads_per_item(a), config.has_parts(a)
+
+        # What must start as zeros comes first: the sums unless they are added in order, then the counters.
+        dq_tiles = _dq_tiles(problem, config.stream) * fused
+        dq_sums = workspace.take("dq sums", dq_tiles * config.stream * a.dim_qk * 4)
+        claims = workspace.take("claims", CHUNK_BYTES * len(every))
+        counters = a.batch * a.heads * ceil_div(a.seq_q, config.stream) * WARPGROUPS * ordered
+        dq_counters = workspace.take("dq counters", round_up(4 * counters, CHUNK_BYTES))
+        zeroed = range(claims if ordered else dq_sums, workspace.size)
+        deltas = passes.take_deltas(a, workspace)
+        counts = [group // heads * config.token_parts for group in (a.k_group, a.v_group)]
+        dk_parts = passes.take_parts(problem.dk, counts[0], workspace) if parts else None
+        dv_parts = passes.take_parts(problem.dv, counts[1], workspace) if parts else None
+
+        launches = [passes.delta(problem, features, args, deltas, zeroed)]
+        compiled = replace(config, head_parts=1, token_parts=1, group=0)  # these are run-time arguments
+        gradients = (problem.dq.dtype, problem.dk.dtype, problem.dv.dtype)
+        for index, one in enumerate(every):
+            keys, queries = (a.k, a.v), (a.q, problem.do)
+            (x, u), (y, w) = (keys, queries) if one.owns_keys else (queries, keys)
+            counter = passes.in_workspace(claims + CHUNK_BYTES * index)
+            schedule = _schedule(a, config, one, target.multiprocessors, counter)
+            arguments = BackwardParams(
+                x=mapped_rows(x, features.lengths, RESIDENT),
+                u=mapped_rows(u, features.lengths, RESIDENT),
+                y=mapped_rows(y, features.lengths, one.stream),
+                w=mapped_rows(w, features.lengths, one.stream),
+                bias=mapped_bias(a, one.stream if one.owns_keys else RESIDENT) if config.staged_bias else None,
+                schedule=schedule,
+                heads_per_item=heads,
+                token_parts=config.token_parts,
+                is_first_pass=index == 0,
+                has_unwritten_queries=features.lengths or (ordered and _has_blind_queries(a)),
+                deltas=deltas,
+                dq_sums=passes.in_workspace(dq_sums),
+                dq_tiles=dq_tiles,
+                dq_counters=passes.in_workspace(dq_counters),
+                dk_parts=dk_parts,
+                dv_parts=dv_parts,
+                dq=tensor_arg(problem.dq, chunked=True),
+                dk=tensor_arg(problem.dk, chunked=True),
+                dv=tensor_arg(problem.dv, chunked=True),
+                attention=args,
+            ).pack()
+            shape = (one.owns_keys and heads > 1, one.owns_keys and parts)
+            main, *finish = _kernels(compiled, one, features, gradients, *shape, target.arch.shared_bytes)
+            items = a.batch * schedule.columns * ceil_div(x.dim[2], RESIDENT)
+            launches.append(Launch(main, min(items, target.multiprocessors), arguments, overlaps_previous=True))
+            tiles = a.batch * a.heads * ceil_div(a.seq_q, one.stream)
+            launches += [Launch(kernel, tiles, arguments, overlaps_previous=True) for kernel in finish]
+
+        for gradient, address, count in zip((problem.dk, problem.dv), (dk_parts, dv_parts), counts, strict=True):
+            if address:
+                launches.append(passes.sum_parts(gradient, features, args, address, count))
+        launches += passes.sink_gradient(problem, features, args, deltas)
+        launches += passes.rng_dump(a, features, args)
+        return Program(tuple(launches), workspace_bytes=workspace.size, deterministic=ordered or not fused)
+
+
+def _has_blind_queries(a: Attention) -> bool:
+    """Whether the band may hide every key from some query."""
+    return a.seq_q > a.seq_kv and (a.band.left is not None or a.band.right is not None)

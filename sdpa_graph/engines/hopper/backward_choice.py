@@ -1,0 +1,80 @@
+"""Which backward configs are worth trying, and how long each should take."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import ceil_div, round_up
+from sdpa_graph.engines.features import Features, features_of
+from sdpa_graph.engines.hopper import cost
+from sdpa_graph.engines.hopper.backward_config import RESIDENT, WARPGROUPS, BackwardConfig, passes_of, shared_memory
+from sdpa_graph.engines.hopper.maps import can_stage_bias
+from sdpa_graph.engines.hopper.shared import register_split
+from sdpa_graph.problems.attention import Backward
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> BackwardConfig | None:
+    """The longest streamed tile that fits."""
+    for stream in (128, 64) if passes == 1 else (128, 64, 32):
+        for staged in dict.fromkeys((staged_bias, False)):
+            c = BackwardConfig(passes=passes, stream=stream, staged_bias=staged)
+            spare = 44 + (stream > 64) * 32 * (features.random_dropout or not features.plain_scores)
+            registers = register_split(WARPGROUPS, c.lean)["consumer_registers"] - spare
+            every = passes_of(c, features)
+            if all(p.tile_registers(features) <= registers for p in every) and all(
+                shared_memory(c, p, features, budget).size <= budget for p in every
+            ):
+                return c
+    return None
+
+
+def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
+    a, features = problem.attention, features_of(problem)
+    assert target.arch is not None
+    group = math.gcd(a.k_group, a.v_group)
+    for passes in (1, 2, 3):
+        if not (config := _tiling(features, passes, can_stage_bias(a), target.arch.shared_bytes)):
+            continue
+        yield config
+        if passes == 1:
+            yield (config := replace(config, ordered=False))
+            config = replace(config, ordered=problem.deterministic)
+        # With few key tiles, their heads and then their queries are divided among more items.
+        wanted = 2 * target.multiprocessors // (a.batch * a.heads // group * ceil_div(a.seq_kv, RESIDENT))
+        head_parts = max(n for n in range(1, max(min(wanted, group), 1) + 1) if group % n == 0)
+        token_parts = max(min(wanted // head_parts // 2, a.seq_q // (4 * config.stream), 128), 1)
+        if head_parts * token_parts > 1:
+            yield replace(config, head_parts=head_parts, token_parts=token_parts)
+
+
+def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:
+    a, features, workers = problem.attention, features_of(problem), target.multiprocessors
+    dim_qk, rows, cycles = round_up(a.dim_qk, 16), a.batch * a.heads * a.seq_q, 0.0
+    every = passes_of(c, features)
+    for one in every:
+        width = dim_qk * (1 + one.own_gradient + one.fused_dq) + a.dim_v * (one.own_gradient + one.value_gradient)
+        scores = RESIDENT * one.stream
+        step = scores * (2.5 * width / cost.FLOPS_PER_CYCLE + 0.5 / cost.EXPS_PER_CYCLE)
+        heads, parts = (c.heads_per_item(a), c.token_parts) if one.owns_keys else (1, 1)
+        resident, met = (a.seq_kv, cost.queries_seeing) if one.owns_keys else (a.seq_q, cost.keys_seen)
+        tiles = [
+            ceil_div(met(a, token, RESIDENT), one.stream * parts) for token in cost.sampled_tiles(resident, RESIDENT)
+        ]
+        columns = a.batch * a.heads // heads * parts
+        cycles += cost.makespan(
+            [(n * heads + 1) * step for n in tiles], columns * ceil_div(resident, RESIDENT), workers
+        )
+        if one.ordered:  # the first round's items start one after another
+            cycles += 1.5 * step * (min(ceil_div(resident, RESIDENT), ceil_div(workers, columns)) - 1)
+
+    traffic, extra_launches = rows * a.dim_v * 4, len(every)
+    if every[0].fused_dq and not c.ordered:
+        traffic, extra_launches = traffic + rows * a.dim_qk * 10, 2
+    if c.has_parts(a):
+        traffic += a.batch * a.heads // c.heads_per_item(a) * c.token_parts * a.seq_kv * (a.dim_qk + a.dim_v) * 8
+        extra_launches += 2
+    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * extra_launches
+    return launches + cycles / cost.CYCLES_PER_US + traffic / cost.MEMORY_BYTES_PER_US

@@ -1,0 +1,161 @@
+"""The backward kernel's choices, the passes that they imply, and which of them are legal."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.family import Config
+from sdpa_graph.engines.features import Features, features_of
+from sdpa_graph.engines.hopper.maps import can_stage_bias
+from sdpa_graph.engines.hopper.shared import (
+    STEP_BYTES,
+    WARPGROUP_ROWS,
+    Region,
+    SharedMemory,
+    register_split,
+    scratch_region,
+    tile_bytes,
+)
+from sdpa_graph.problems.attention import Attention, Backward
+
+WARPGROUPS = 2
+RESIDENT = WARPGROUPS * WARPGROUP_ROWS
+_ITEMSIZE = 2
+
+
+@dataclass(frozen=True)
+class BackwardConfig(Config):
+    family: ClassVar[str] = "hopper_bwd"
+
+    passes: int = 1  # 1: all gradients at once; 2: dK and dV, then dQ; 3: dV, dK, dQ
+    stream: int = 64  # tokens in a streamed tile
+    stages: int = 2  # of the streamed tiles, where shared memory allows
+    resident_stages: int = 1  # of K, in a pass that owns the keys, or of Q
+    held_x: int = 0  # 32-byte steps of the scores' resident factor that are kept in registers
+    held_u: int = 0  # likewise for dP's
+    outboxes: int = 1  # for each warpgroup's share of dQ
+    head_parts: int = 1  # items among which the query heads that share K and V are divided
+    token_parts: int = 1  # items among which a key tile's queries are divided
+    group: int = 0  # columns that are scheduled together; 0 leaves it to the problem
+    ordered: bool = True  # whether key tiles add to dQ in turn; see kernels/hopper/dq.h
+    staged_bias: bool = False
+    pingpong: bool = True
+    lean: bool = True  # whether the producer gives up all the registers that it can
+
+    def heads_per_item(self, a: Attention) -> int:
+        return math.gcd(a.k_group, a.v_group) // self.head_parts
+
+    def has_parts(self, a: Attention) -> bool:
+        """Whether several items add to one tile of dK or dV."""
+        return self.token_parts > 1 or self.heads_per_item(a) < max(a.k_group, a.v_group)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One launch of kernels/hopper/backward.h. These are members of its `Cfg`."""
+
+    owns_keys: bool
+    value_gradient: bool
+    own_gradient: bool
+    fused_dq: bool
+    ordered: bool
+    stream: int
+    held_x: int
+    held_u: int
+
+    @property
+    def label(self) -> str:
+        keys = "dk" * (self.own_gradient and self.owns_keys) + "dv" * self.value_gradient
+        return "dq" * (self.fused_dq or not self.owns_keys) + keys
+
+    def dq_columns(self, features: Features) -> int:
+        """Of a warpgroup's piece of dQ."""
+        return features.dim_qk if self.stream > WARPGROUP_ROWS else ceil_div(features.dim_qk, 64) * 32
+
+    def tile_registers(self, features: Features) -> int:
+        gradients = features.dim_v * self.value_gradient + features.dim_qk * self.own_gradient
+        scores = self.stream if self.own_gradient else self.stream * 3 // 4
+        dq = self.stream // 2 + self.dq_columns(features) // 2 if self.fused_dq else 0
+        return gradients // 2 + max(scores, dq) + 4 * (self.held_x + self.held_u * self.own_gradient)
+
+
+def passes_of(c: BackwardConfig, features: Features) -> tuple[Pass, ...]:
+    def one(owns_keys: bool, value: bool, own: bool, stream: int = c.stream) -> Pass:
+        fused = c.passes == 1
+        return Pass(owns_keys, value, own, fused, fused and c.ordered, stream, c.held_x, c.held_u)
+
+    if c.passes == 1:
+        return (one(True, True, True),)
+    keys = (one(True, True, True),) if c.passes == 2 else (one(True, True, False), one(True, False, True))
+    return (*keys, one(False, False, True))
+
+
+@functools.lru_cache(maxsize=1024)
+def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int) -> SharedMemory:
+    """Where the streamed tiles do not fit, W gives up stages first: without dV it is read only once."""
+    queries, keys = (one.stream, RESIDENT) if one.owns_keys else (RESIDENT, one.stream)
+    for w_stages in range(c.stages, 0, -1):
+        shared = SharedMemory(
+            x=Region(c.resident_stages, tile_bytes(RESIDENT, features.dim_qk, _ITEMSIZE)),
+            u=Region(int(one.own_gradient), tile_bytes(RESIDENT, features.dim_v, _ITEMSIZE)),
+            y=Region(c.stages, tile_bytes(one.stream, features.dim_qk, _ITEMSIZE)),
+            w=Region(w_stages, tile_bytes(one.stream, features.dim_v, _ITEMSIZE)),
+            row_values=Region(w_stages * one.owns_keys, 2 * 4 * one.stream, barriers=False),
+            bias=Region(c.staged_bias * (2 if one.stream <= 64 else 1), tile_bytes(queries, keys, 2)),
+            ds=Region(2 * one.fused_dq, tile_bytes(RESIDENT, one.stream, _ITEMSIZE)),
+            outbox=Region(c.outboxes * one.fused_dq, WARPGROUP_ROWS * one.dq_columns(features) * 4, WARPGROUPS),
+            sum_arrival=Region(int(one.ordered), 0, WARPGROUPS),
+            handover=Region(2 * one.ordered, 16, WARPGROUPS),
+            scratch=scratch_region(4 * WARPGROUPS),
+            work=Region(2, 32),
+        )
+        if shared.size <= budget:
+            break
+    return shared
+
+
+def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str | None:
+    a, features = problem.attention, features_of(problem)
+    assert target.arch is not None
+    group = math.gcd(a.k_group, a.v_group)
+    bounds = {
+        "passes": (1, 3),
+        "stream": (16, 128),
+        "stages": (2, 4),
+        "resident_stages": (1, 2),
+        "held_x": (0, ceil_div(a.dim_qk * _ITEMSIZE, STEP_BYTES)),
+        "held_u": (0, ceil_div(a.dim_v * _ITEMSIZE, STEP_BYTES)),
+        "outboxes": (1, 2),
+        "head_parts": (1, group),
+        "token_parts": (1, 128),
+        "group": (0, 1024),
+    }
+    if reason := c.why_not_within(bounds):
+        return reason
+    if c.stream % 16 or group % c.head_parts:
+        return f"stream must be a multiple of 16, and head_parts must divide {group}"
+    if a.batch * a.heads * c.token_parts * ceil_div(a.seq_kv, RESIDENT) >= 1 << 30:
+        return "there are more items than the schedule can count"
+    if c.passes == 1:
+        if c.stream not in (64, 128) or (c.stream == 64 and a.dim_qk <= 32):
+            return "one pass needs a tile of dQ that the two warpgroups can share"
+        if c.stream == 64 and a.dim_qk > 128:
+            return "one pass splits dQ's features in two panels at most"
+        if problem.deterministic and not c.ordered:
+            return "adding to dQ in any order is not deterministic"
+        if a.block_mask and c.ordered:
+            return "a block mask would leave gaps in the order of additions to dQ"
+    if a.block_mask and RESIDENT % c.stream:
+        return "a tile would straddle blocks of the block mask"
+    if c.staged_bias and not can_stage_bias(a):
+        return "only an aligned 16-bit bias is staged"
+    have = register_split(WARPGROUPS, c.lean)["consumer_registers"]
+    for one in passes_of(c, features):
+        if (need := shared_memory(c, one, features, target.arch.shared_bytes).size) > target.arch.shared_bytes:
+            return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
+        if (need := one.tile_registers(features) + 12) > have:
+            return f"it needs at least {need} registers, and a consumer has {have}"
+    return None

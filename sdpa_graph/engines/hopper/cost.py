@@ -1,0 +1,42 @@
+"""What the models of every family share: the chip's rates, and how work spreads over its multiprocessors."""
+
+from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.problems.attention import Attention
+
+# As seen on an H100 SXM under load.
+CYCLES_PER_US = 1700.0
+FLOPS_PER_CYCLE = 4096  # of one multiprocessor, in 16 bits
+EXPS_PER_CYCLE = 16
+MEMORY_BYTES_PER_US = 2.9e6
+BLOCK_BYTES_PER_CYCLE = 40  # the most that one multiprocessor draws from memory
+LAUNCH_US = 4.0
+OVERLAPPED_LAUNCH_US = 2.0
+
+
+def keys_seen(a: Attention, query: int, queries: int) -> int:
+    """How many keys any of `queries` queries from `query` on can see, at the declared lengths."""
+    shift = a.seq_kv - a.seq_q if a.band.bottom_right else 0
+    begin = 0 if a.band.left is None else max(query + shift - a.band.left + 1, 0)
+    end = a.seq_kv if a.band.right is None else min(min(query + queries, a.seq_q) + shift + a.band.right, a.seq_kv)
+    return max(end - begin, 0)
+
+
+def queries_seeing(a: Attention, key: int, keys: int) -> int:
+    shift = a.seq_kv - a.seq_q if a.band.bottom_right else 0
+    begin = 0 if a.band.right is None else max(key - shift - a.band.right, 0)
+    end = a.seq_q if a.band.left is None else min(min(key + keys, a.seq_kv) - 1 - shift + a.band.left, a.seq_q)
+    return max(end - begin, 0)
+
+
+def sampled_tiles(tokens: int, tile: int) -> list[int]:
+    """The first tokens of a few evenly spread tiles, the first and the last among them."""
+    last = ceil_div(tokens, tile) - 1
+    count = min(last, 4)
+    return [i * last // max(count, 1) * tile for i in range(count + 1)]
+
+
+def makespan(costs: list[float], items: int, workers: int) -> float:
+    """When the last worker finishes `items` items, longest first, whose costs are spread like `costs`."""
+    mean, longest, shortest = sum(costs) / len(costs), max(costs), min(costs)
+    idle_share = ceil_div(items, workers) - items / workers  # of the last round, which holds the shortest items
+    return max(longest, items * mean / workers + idle_share * shortest)

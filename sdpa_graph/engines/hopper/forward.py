@@ -1,0 +1,125 @@
+"""The forward family: from a config to its kernel and launches."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.launch import Kernel, Launch
+from sdpa_graph.engines import passes
+from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.family import Family, Program
+from sdpa_graph.engines.features import AttentionArgs, Features, attention_args, features_of
+from sdpa_graph.engines.hopper import forward_choice
+from sdpa_graph.engines.hopper.forward_config import ForwardConfig, shared_memory, why_not_config
+from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
+from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.wgmma import wgmma_source
+from sdpa_graph.engines.params import I32, Address, Map, Struct
+from sdpa_graph.engines.source import assemble, constants
+from sdpa_graph.engines.tensor_args import TensorArg, live_strides, tensor_arg
+from sdpa_graph.problems.attention import Attention, Forward
+from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.problems.operand import Operand
+
+
+class ForwardParams(Struct):
+    q: MappedArg
+    k: MappedArg
+    v: MappedArg
+    bias: Map
+    o: TensorArg | None
+    schedule: ScheduleArg
+    splits: passes.SplitsArg | None
+    has_padding: I32  # whether some output has rows past the lengths
+    rows: passes.RowOutputs
+    attention: AttentionArgs
+
+
+@functools.lru_cache(maxsize=512)
+def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kernel:
+    shared = shared_memory(config, features)
+    cfg = {
+        **vars(config),
+        **register_split(config.warpgroups, config.lean),
+        "output": output,
+        "staged_bias": features.bias_element if config.bias_stages else features.element,
+        "split": config.splits > 1,
+        "paired": features.right_bound and not features.lengths and not config.dynamic,
+        "items_wait": False,
+        "follows_clear": True,
+        "prefetch_q": True,
+    }
+    definitions = (
+        features.source()
+        + constants("Cfg", cfg)
+        + shared.source()
+        + wgmma_source(features.element, (config.keys, features.dim_v))
+    )
+    threads = (config.warpgroups + 1) * WARPGROUP_THREADS
+    return assemble(config.name, "hopper/forward.h", ForwardParams, definitions, threads, shared.size)
+
+
+def _mapped_keys(a: Attention, tensor: Operand, paged: bool, config: ForwardConfig) -> MappedArg:
+    rows = math.gcd(tensor.dim[2], config.keys) if paged else config.keys // config.cluster
+    return mapped_rows(tensor, a.lengths is not None, rows)
+
+
+def _schedule(a: Attention, config: ForwardConfig, workers: int, counter: Address | None) -> ScheduleArg:
+    columns, tiles = a.heads // config.pack * config.splits, ceil_div(a.seq_q, config.item_queries)
+    shares_bias = a.bias is not None and a.bias.dim[2] > 1 and live_strides(a.bias)[0] == 0 < live_strides(a.bias)[1]
+    if a.band.right is None:
+        group = last_group = 1  # items are alike, so a column's go together
+    else:
+        column_bytes = a.seq_kv * (a.dim_qk + a.dim_v) * a.q.itemsize * config.pack // a.k_group
+        group, last_group = max(L2_BUDGET_BYTES // max(column_bytes, 1), 1), ceil_div(2 * workers, tiles)
+        group = min(group, last_group)
+    return ScheduleArg(counter=counter, columns=columns, group=group, last_group=last_group, batch_first=shares_bias)
+
+
+class ForwardFamily(Family[Forward, ForwardConfig]):
+    problem_type, config_type = Forward, ForwardConfig
+
+    def why_not(self, problem: Forward, target: Target) -> str | None:
+        dtype = problem.attention.q.dtype
+        if dtype not in SIXTEEN_BIT | FP8:
+            return f"wgmma has no exact {dtype.name} product"
+        return why_not_attention(problem, target)
+
+    def configs(self, problem: Forward, target: Target) -> Iterable[ForwardConfig]:
+        return forward_choice.configs(problem, target)
+
+    def why_not_config(self, problem: Forward, config: ForwardConfig, target: Target) -> str | None:
+        return why_not_config(problem, config, target)
+
+    def estimate_us(self, problem: Forward, config: ForwardConfig, target: Target) -> float:
+        return forward_choice.estimate_us(problem, config, target)
+
+    def program(self, problem: Forward, config: ForwardConfig, target: Target) -> Program:
+        a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
+        rows = passes.row_outputs(problem)
+        splits = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None
+        counter = passes.in_workspace(workspace.take("counter", 4)) if config.dynamic else None
+        workers = min(config.items(a), target.multiprocessors // config.cluster)
+        outputs = (a.o, a.stats, problem.score_max, problem.score_sum_exp)
+        params = ForwardParams(
+            q=mapped_rows(a.q, features.lengths, config.queries, config.pack),
+            k=_mapped_keys(a, a.k, features.paged_k, config),
+            v=_mapped_keys(a, a.v, features.paged_v, config),
+            bias=mapped_bias(a, config.item_queries // config.cluster) if config.bias_stages else None,
+            o=tensor_arg(a.o, chunked=True),
+            schedule=_schedule(a, config, workers, counter),
+            splits=splits,
+            has_padding=any(x and not x.ragged_offset for x in outputs),
+            rows=rows,
+            attention=args,
+        )
+
+        zeroed = [(address, 4) for address in (counter, rows.amax_s, rows.amax_o) if address]
+        launches = [passes.clear(zeroed)] if zeroed else []
+        kernel = _kernel(config.compiled, features, a.o.dtype)
+        launches.append(Launch(kernel, workers * config.cluster, params.pack(), config.cluster, bool(zeroed)))
+        if splits:
+            launches.append(passes.combine(problem, features, args, splits))
+        return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

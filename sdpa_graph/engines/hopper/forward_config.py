@@ -1,0 +1,129 @@
+"""The forward kernel's choices, and which of them are legal."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.family import Config
+from sdpa_graph.engines.features import Features, features_of
+from sdpa_graph.engines.hopper.maps import can_stage_bias
+from sdpa_graph.engines.hopper.shared import (
+    STEP_BYTES,
+    WARPGROUP_ROWS,
+    Region,
+    SharedMemory,
+    register_split,
+    scratch_region,
+    tile_bytes,
+)
+from sdpa_graph.problems.attention import Attention, Forward
+from sdpa_graph.problems.dtypes import ITEMSIZE
+
+MAX_SPLITS = 256
+_MASK_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class ForwardConfig(Config):
+    family: ClassVar[str] = "hopper_fwd"
+
+    warpgroups: int = 2  # consumers, of 64 rows each
+    keys: int = 128  # in a tile
+    stages: int = 2  # of K, and of V
+    q_stages: int = 1
+    held: int = 0  # 32-byte steps of Q that are kept in registers
+    pack: int = 1  # query heads that share a tile's rows
+    splits: int = 1  # of each row's keys, among blocks
+    cluster: int = 1  # blocks that share each load of K and V
+    bias_stages: int = 0  # with none, threads read the bias from global memory
+    polynomial: int = 0  # one exponential in this many is computed on the FMA units
+    overlap: bool = True  # whether P V runs under the next tile's softmax, at the price of registers for both
+    pingpong: bool = True  # whether warpgroups take strict turns
+    fenced: bool = True
+    lazy: bool = True  # whether the softmax lets its maximum lag
+    dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
+    read_once: bool = False  # whether K and V should leave L2 first
+    lean: bool = False  # whether the producer gives up all the registers that it can
+
+    @property
+    def queries(self) -> int:
+        """Tokens in a warpgroup's rows."""
+        return WARPGROUP_ROWS // self.pack
+
+    @property
+    def item_queries(self) -> int:
+        return self.queries * self.warpgroups * self.cluster
+
+    @property
+    def compiled(self) -> "ForwardConfig":
+        """The config whose kernel this one uses: the number of splits is a run-time argument."""
+        return replace(self, splits=2) if self.splits > 2 else self
+
+    def items(self, a: Attention) -> int:
+        return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
+
+
+def qk_steps(features: Features) -> int:
+    return ceil_div(features.dim_qk * ITEMSIZE[features.element], STEP_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
+def shared_memory(config: ForwardConfig, features: Features) -> SharedMemory:
+    size = ITEMSIZE[features.element]
+    return SharedMemory(
+        q=Region(config.q_stages, tile_bytes(WARPGROUP_ROWS, features.dim_qk, size), config.warpgroups),
+        k=Region(config.stages, tile_bytes(config.keys, features.dim_qk, size)),
+        v=Region(
+            1 if features.fp8 and features.dim_v > 128 else config.stages, tile_bytes(config.keys, features.dim_v, size)
+        ),
+        transposed_v=Region(2 * features.fp8, tile_bytes(features.dim_v, config.keys, size)),
+        bias=Region(config.bias_stages, tile_bytes(config.warpgroups * WARPGROUP_ROWS, config.keys, 2)),
+        scratch=scratch_region(4 * config.warpgroups),
+        work=Region(2, 32),
+    )
+
+
+def tile_registers(config: ForwardConfig, features: Features) -> int:
+    """What a consumer thread spends on O, the scores, P and Q."""
+    p = config.keys * ITEMSIZE[features.element] // 8
+    return features.dim_v // 2 + config.keys // 2 + p * config.overlap + 4 * config.held
+
+
+def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | None:
+    a, features = problem.attention, features_of(problem)
+    assert target.arch is not None
+    bounds = {
+        "warpgroups": (1, 4),
+        "keys": (16, 256),
+        "stages": (2, 8),
+        "q_stages": (1, 4),
+        "held": (0, qk_steps(features)),
+        "pack": (1, WARPGROUP_ROWS),
+        "splits": (1, MAX_SPLITS),
+        "cluster": (1, min(2, target.multiprocessors)),
+        "bias_stages": (0, 2),
+        "polynomial": (0, 16),
+    }
+    if reason := c.why_not_within(bounds):
+        return reason
+    if c.keys % (64 if features.fp8 else 16):
+        return f"{c.keys} keys are not a multiple of {64 if features.fp8 else 16}"
+    if math.gcd(a.k_group, a.v_group) % c.pack:
+        return f"{c.pack} heads do not share one head of K and of V"
+    if c.items(a) >= 1 << 30:
+        return "there are more items than the schedule can count"
+    if c.cluster > 1 and (features.paged_k or features.paged_v or c.dynamic):
+        return "a cluster takes neither pages nor a dynamic schedule"
+    if a.block_mask and (c.pack > 1 or _MASK_BLOCK % c.keys or _MASK_BLOCK % c.item_queries):
+        return "a tile would straddle blocks of the block mask"
+    if c.bias_stages and (c.pack > 1 or features.fp8 or not can_stage_bias(a)):
+        return "only an aligned 16-bit bias of unpacked 16-bit heads is staged"
+    if (need := shared_memory(c, features).size) > target.arch.shared_bytes:
+        return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
+    have = register_split(c.warpgroups, c.lean)["consumer_registers"]
+    if (need := tile_registers(c, features) + 12) > have:
+        return f"it needs at least {need} registers, and a consumer has {have}"
+    return None

@@ -1,0 +1,14 @@
+"""The run-time side of kernels/hopper/schedule.h."""
+
+from sdpa_graph.engines.params import I32, Ptr, Struct
+
+# What streamed tiles may fill of L2, which has 50 MB but keeps a second copy of lines that both of its halves read.
+L2_BUDGET_BYTES = 16 << 20
+
+
+class ScheduleArg(Struct):
+    counter: Ptr = None  # for a dynamic schedule
+    columns: I32  # of each sequence
+    group: I32  # columns whose items are sorted together
+    last_group: I32  # the least that the last group has
+    batch_first: I32 = 0  # whether neighbouring columns differ in batch entry rather than in head

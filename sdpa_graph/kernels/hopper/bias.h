@@ -1,0 +1,45 @@
+// Stages a 16-bit bias in shared memory, kQueries x kKeys at a time, and reads it back in the accumulator's layout.
+#pragma once
+
+#include "hopper/load.h"
+
+template <int kQueries, int kKeys> struct BiasTile {
+  static constexpr int kPanels = ceil_div(kKeys, 64);
+  using Element16 = Cfg::StagedBias;
+
+  // A warp fills the ring's next stage.
+  template <class Region> static DEVICE void load(Ring<Region>& ring, const AttentionArgs& a, const TensorMap& map, Point first) {
+    ring.wait_empty();
+    ring.expect(kPanels * kQueries * kPanelBytes);
+    int head = a.bias.stride[1] ? first.head : 0, batch = a.bias.stride[0] ? first.batch : 0;
+    if (ptx::elect())
+      for (int panel = 0; panel < kPanels; ++panel)
+        ptx::tensor_load(ring.address() + panel * kQueries * kPanelBytes, map, {{first.key + panel * 64, head, first.query, batch, 0}},
+                         ring.full(), ptx::Eviction::kNormal);
+    ring.advance();
+  }
+
+  // Applies `function` to warpgroup `warpgroup`'s scores, with the bias from the ring's next stage if it is staged.
+  template <class Layout, class Region>
+  static DEVICE void apply(const ScoreFunction& function, Scores<Layout>& s, const Sequence& sequence,
+                           const Place<Layout>& place, Ring<Region>& ring, int warpgroup) {
+    if constexpr (Region::kStages == 0) {
+      function.apply(s, sequence, place);
+    } else {
+      u32 pairs[Layout::kPerLine];
+      ring.wait_full();
+      Tile<kQueries> tile{ring.address()};
+#pragma unroll
+      for (int step = 0; step < Layout::kPerLine / 4; ++step) {
+        if (Layout::kKeyLines) {
+          int lane = lane_index(), chunk = thread_index() % kWarpgroupThreads / kWaveSize * 2 + lane / 8 % 2;
+          ptx::load_matrices<true>(pairs + 4 * step, tile.chunk(lane / 16 * 8 + lane % 8, warpgroup * 8 + chunk) + step * 16 * kPanelBytes);
+        } else {
+          ptx::load_matrices<false>(pairs + 4 * step, operand_address(tile.from_row(warpgroup * kWarpgroupRows), step));
+        }
+      }
+      function.apply(s, sequence, place, [&](int, int, int i) { return unpack<Element16>(pairs[i / 2], i % 2); });
+      ring.release();
+    }
+  }
+};

@@ -1,0 +1,185 @@
+// How the key tiles' shares of dQ become one sum, when the pass that owns the keys computes them.
+//
+// A query tile's sum is kept in the workspace in fp32, in the accumulator's own order. Each warpgroup leaves its piece
+// in an outbox, from which an agent warp has the copy engine add it.
+//
+// With Cfg::kOrdered the key tiles take turns, lowest first, by a counter for each piece. The first stores, so nothing
+// is zeroed beforehand; the last fetches the sum, adds its own share and writes dQ, so nothing is converted afterwards;
+// and the order makes reruns identical. Otherwise the sums start as zeros, and dq_finish.h converts them.
+#pragma once
+
+#include "hopper/backward_work.h"
+#include "hopper/store.h"
+
+// A warpgroup's piece of a query tile's dQ: half of the rows if there are 128, else half of the features.
+struct DqPiece {
+  static constexpr bool kByRows = kStream > kWarpgroupRows;
+  static constexpr int kColumns = kByRows ? Features::kDimQk : kPanelsQK * 32;
+  static constexpr int kTileBytes = kStream * Features::kDimQk * 4;
+  using Registers = float[kColumns / 2];
+
+  int warpgroup;
+
+  DEVICE int first_row() const { return kByRows ? warpgroup * kWarpgroupRows : 0; }
+  DEVICE int first_column() const { return kByRows ? 0 : warpgroup * kColumns; }
+  DEVICE int columns() const { return kByRows ? kColumns : clamp(Features::kDimQk - first_column(), 0, kColumns); }
+  DEVICE int bytes() const { return columns() * kWarpgroupRows * 4; }
+  DEVICE int offset() const { return warpgroup * kColumns * kWarpgroupRows * 4; }
+
+  // A piece is stored as one 16-byte chunk from each thread for each 8 columns.
+  static DEVICE int chunk(int group) { return group * kWarpgroupThreads + thread_index() % kWarpgroupThreads; }
+
+  static DEVICE void write(Chunk* to, const Registers& dq) {
+#pragma unroll
+    for (int j = 0; j < kColumns / 8; ++j)
+      to[chunk(j)] = {bit_cast<u32>(dq[4 * j]), bit_cast<u32>(dq[4 * j + 1]), bit_cast<u32>(dq[4 * j + 2]), bit_cast<u32>(dq[4 * j + 3])};
+  }
+
+  DEVICE void add(Registers& dq, const Chunk* from) const {
+#pragma unroll
+    for (int j = 0; j < kColumns / 8; ++j) {
+      Chunk four = 2 * kColumns == Features::kDimQk || 8 * j < columns() ? from[chunk(j)] : Chunk{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) dq[4 * j + i] += bit_cast<float>(four.word[i]);
+    }
+  }
+
+  DEVICE void store(const BackwardParams& p, const Sequence& sequence, const Step& step, const Registers& dq, float scale) const {
+#pragma unroll
+    for (int l = 0; l < 2; ++l) {
+      int query = step.token + first_row() + AccumulatorLayout<kColumns>::row(l);
+      auto* row = row_of<Cfg::Dq>(p.dq, sequence.batch, step.head, query) + first_column();
+      store_line(query < sequence.len_q ? row : nullptr, dq, l, scale, columns());
+    }
+  }
+};
+
+// The sums of one sequence. They are packed by live length, so a bound on the total length bounds their size.
+class DqSums {
+ public:
+  // A whole warp calls this together.
+  DEVICE DqSums(const BackwardParams& params, const Sequence& sequence) : p(params), tiles(count(sequence)) {
+    first = total_before(p.attention, sequence.batch, [](const Sequence& s) { return count(s); }) * p.attention.heads;
+  }
+
+  // Lengths that break the caller's bound give wrong sums, but stay inside the workspace.
+  DEVICE char* of(const Step& step) const {
+    return p.dq_sums + lesser(first + step.head * tiles + step.token / kStream, p.dq_tiles - 1) * DqPiece::kTileBytes;
+  }
+
+ private:
+  static DEVICE int count(const Sequence& s) { return ceil_div(s.len_q, kStream); }
+
+  const BackwardParams& p;
+  int tiles;
+  i64 first;
+};
+
+// A key tile's place among those that add to a query tile.
+struct DqTurn {
+  int place;
+  bool last;
+
+  DEVICE DqTurn(const AttentionArgs& a, const Work& work, const Step& step) {
+    Range keys = Band(a, work.sequence).keys({step.token, step.token + kStream});
+    place = work.token / kResident - keys.begin / kResident;
+    last = Cfg::kOrdered && work.token + kResident >= keys.end;
+  }
+};
+
+// A warpgroup fills its outbox, or on its last turn reads the sum from it; the agent empties it.
+using Outbox = Ring<Shared::Outbox>;
+using SumArrival = Ring<Shared::SumArrival>;
+
+// From an agent, once its addition is complete. Publishing that takes a slow fence, so another warp does it.
+struct alignas(16) Handover {
+  int* counter;  // null when the work has run out
+  int next_place;
+};
+using HandoverMailbox = Mailbox<Shared::Handover, Handover>;
+
+// The consumers' side.
+class DqSender {
+ public:
+  DEVICE explicit DqSender(int warpgroup) : piece{warpgroup}, outbox(warpgroup), arrival(warpgroup) {}
+
+  DqPiece piece;
+
+  DEVICE void send(const BackwardParams& p, const Work& work, const Step& step, DqPiece::Registers& dq, float scale) {
+    DqTurn turn(p.attention, work, step);
+    if (!turn.last) {
+      outbox.wait_empty();
+      piece.write(shared_as<Chunk>(outbox.offset()), dq);
+      hand_over();
+      return;
+    }
+    if (turn.place > 0) {
+      arrival.wait_full();
+      arrival.advance();
+      piece.add(dq, shared_as<Chunk>(outbox.offset()));
+      hand_over();
+    }
+    piece.store(p, work.sequence, step, dq, scale);
+  }
+
+ private:
+  DEVICE void hand_over() {
+    ptx::fence_async_shared();
+    outbox.mark_full();
+    outbox.advance();
+  }
+
+  Outbox outbox;
+  SumArrival arrival;
+};
+
+DEVICE void run_dq_agent(const BackwardParams& p, int warpgroup) {
+  const AttentionArgs& a = p.attention;
+  WorkMailbox mailbox;
+  Outbox outbox(warpgroup);
+  SumArrival arrival(warpgroup);
+  HandoverMailbox handover(warpgroup);
+  DqPiece piece{warpgroup};
+  for (Work work = mailbox.receive(a); work.exists(); work = mailbox.receive(a)) {
+    DqSums sums(p, work.sequence);
+    work.for_each_step(p, [&](const Step& step) {
+      DqTurn turn(a, work, step);
+      if (turn.last && turn.place == 0) return;
+      char* sum = sums.of(step) + piece.offset();
+      i64 tile = (i64(work.sequence.batch) * a.heads + step.head) * ceil_div(a.seq_q, kStream) + step.token / kStream;
+      int* counter = reinterpret_cast<int*>(p.dq_counters) + tile * kWarpgroups + warpgroup;
+      if (Cfg::kOrdered && turn.place > 0) {
+        while (load_acquire(counter) != turn.place) pause();
+        ptx::fence_async_global();
+      }
+      if (turn.last) {
+        arrival.expect(piece.bytes());
+        if (ptx::elect()) ptx::bulk_load(outbox.address(), sum, piece.bytes(), arrival.full());
+        arrival.advance();
+      }
+      outbox.wait_full();
+      if (!turn.last && ptx::elect()) {
+        if (Cfg::kOrdered && turn.place == 0) ptx::bulk_store(sum, outbox.address(), piece.bytes());
+        else ptx::bulk_add_floats(sum, outbox.address(), piece.bytes());
+        ptx::bulk_commit();
+        ptx::bulk_wait_read<0>();
+      }
+      outbox.release();
+      if (Cfg::kOrdered && !turn.last) {
+        ptx::bulk_wait<0>();
+        handover.send({counter, turn.place + 1});
+      }
+    });
+  }
+  ptx::bulk_wait<0>();
+  if (Cfg::kOrdered) handover.send({nullptr, 0});
+}
+
+DEVICE void publish_handovers() {
+  HandoverMailbox first(0), second(1);
+  auto publish = [](Handover message) {
+    if (message.counter && ptx::elect()) store_release(message.counter, message.next_place);
+    return message.counter != nullptr;
+  };
+  while (publish(first.receive()) & publish(second.receive())) {}
+}

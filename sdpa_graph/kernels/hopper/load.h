@@ -1,0 +1,75 @@
+// From global memory to tiles, by the copy engine. engines/hopper/maps.py describes the tensors.
+#pragma once
+
+#include "common/sequence.h"
+#include "hopper/tile.h"
+
+// The rows of one head of one sequence, or of one page. The copy engine gives zeros for rows past the last.
+//
+// Where lengths are known only on the device, the map declares kMapRows rows and a sequence takes the last of them,
+// so that its end is the map's. Two more axes, with strides of 16 and 2^34 bytes, add a 64-bit offset that cancels the
+// rows before it. The address wraps around 2^64 on the way.
+class RowSource {
+ public:
+  DEVICE RowSource(const MappedArg& tensor, int batch, int head, int rows) : map(tensor.map), corner{{0, head, 0, batch, 0}} {
+    if (!Features::kLengths) return;
+    constexpr int kMapRows = 1 << 30;
+    const TensorArg& t = tensor.layout;
+    u64 bytes = u64(batch_start<Features::kRagged>(t, batch) + (rows - kMapRows) * t.stride[2]) * sizeof(Features::Element);
+    if (Features::kRagged && bytes % 16) trap();  // the offset breaks the tensor's declared alignment
+    corner = {{0, head, kMapRows - rows, int(bytes >> 4 & (1 << 30) - 1), int(bytes >> 34)}};
+  }
+
+  // One thread starts the box at `row`, kPanels wide, into `to` in each of the cluster's kBlocks blocks.
+  template <int kPanels, int kBlocks = 1, int kRows>
+  DEVICE void load(Tile<kRows> to, int row, u32 barrier, ptx::Eviction eviction) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      u32 address = to.address + panel * to.kPanelStride;
+      if (kBlocks > 1) ptx::tensor_load_multicast(address, map, at(row, panel), barrier, eviction, (1 << kBlocks) - 1);
+      else ptx::tensor_load(address, map, at(row, panel), barrier, eviction);
+    }
+  }
+
+  template <int kPanels> DEVICE void prefetch(int row) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) ptx::tensor_prefetch(map, at(row, panel));
+  }
+
+ private:
+  DEVICE ptx::Corner at(int row, int panel) const {
+    ptx::Corner c = corner;
+    c.at[0] = panel * kPanelBytes / int(sizeof(Features::Element));
+    c.at[2] += row;
+    return c;
+  }
+
+  const TensorMap& map;
+  ptx::Corner corner;
+};
+
+constexpr int panels_of(int features) { return ceil_div(features * sizeof(Features::Element), kPanelBytes); }
+constexpr int steps_of(int features) { return ceil_div(features * sizeof(Features::Element), kStepBytes); }
+
+// A warp fills the ring's next stage with kRows rows from `row` on. In a cluster, each block loads its share for all.
+template <int kRows, int kPanels, class Region, int kBlocks>
+DEVICE void load_tile(Ring<Region, kBlocks>& ring, const RowSource& source, int row, ptx::Eviction eviction) {
+  int share = kBlocks > 1 ? ptx::cluster_rank() * (kRows / kBlocks) : 0;
+  ring.wait_empty();
+  ring.expect(kRows * kPanels * kPanelBytes);
+  if (ptx::elect()) source.load<kPanels, kBlocks>(Tile<kRows>{ring.address()}.from_row(share), row + share, ring.full(), eviction);
+}
+
+// The same from a pool of pages. A box lies within one page, and each lane takes boxes of its own.
+template <int kRows, int kPanels, class Region>
+DEVICE void load_paged_tile(Ring<Region>& ring, const MappedArg& pool, const PagesArg& pages, const Sequence& sequence,
+                            int head, int token, ptx::Eviction eviction) {
+  PageTable table(pages, sequence.batch);
+  for (int first = 0; first < kRows; first += kWaveSize * pool.box_rows) {
+    int row = first + lane_index() * pool.box_rows, entry = (token + row) / pages.page_size;
+    int live = clamp(sequence.len_kv - entry * pages.page_size, 0, pages.page_size);
+    RowSource page(pool, row < kRows && live ? table.page(entry) : 0, head, live);
+    if (first == 0) ring.wait_empty(), ring.expect(kRows * kPanels * kPanelBytes), ptx::sync_warp();
+    if (row < kRows) page.load<kPanels>(Tile<kRows>{ring.address()}.from_row(row), token + row - entry * pages.page_size, ring.full(), eviction);
+  }
+}

@@ -1,0 +1,151 @@
+// How a block's warps hand shared memory to each other, and take turns at the tensor cores.
+//
+// Warpgroup 0 produces: each of its warps has one role, such as loading a tensor. The others consume.
+#pragma once
+
+#include "isa/ptx_sm90.h"
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupRows = 64;
+
+DEVICE u32 shared_at(int offset) { return ptx::shared_address(shared_memory()) + offset; }
+template <class T> DEVICE T* shared_as(int offset) { return reinterpret_cast<T*>(shared_memory() + offset); }
+
+// The shuffle shows the compiler that a whole warp agrees on x, so that what follows from it stays in uniform registers.
+DEVICE int uniform(int x) { return shuffle(x, 0); }
+DEVICE int warp_index() { return uniform(thread_index() / kWaveSize); }
+
+// A thread's index in its warpgroup. It is opaque, so that addresses that follow from it are computed where they are
+// used and do not hold registers through the main loop.
+DEVICE u32 warpgroup_thread() {
+  u32 thread = thread_index();
+  ptx::pin(thread);
+  return thread % kWarpgroupThreads;
+}
+
+// One side's position in a ring of buffers. Each stage has a `full` and an `empty` barrier.
+// `Region`, from engines/hopper/shared.py, has kStages, kOffset, kStageBytes and kBarriers; a region may be
+// repeated, once for each consumer warpgroup. With kBlocks above 1, every block of the cluster fills each stage.
+template <class Region, int kBlocks = 1> class Ring {
+ public:
+  DEVICE explicit Ring(int copy = 0) : first(copy * Region::kStages) {}
+
+  // The same position in another copy of the region.
+  DEVICE Ring of_copy(int copy) const {
+    Ring other = *this;
+    other.first = copy * Region::kStages;
+    return other;
+  }
+
+  DEVICE void init(int producers, int consumers) const {
+    for (int i = 0; i < Region::kStages; ++i) {
+      ptx::mbarrier_init(barrier(i, 0), producers);
+      ptx::mbarrier_init(barrier(i, 1), consumers * kBlocks);
+    }
+  }
+
+  DEVICE int index() const { return kPowerOfTwo ? count % kStages : count - (count >= kStages) * kStages; }
+  DEVICE int offset() const { return Region::kOffset + (first + index()) * Region::kStageBytes; }
+  DEVICE u32 address() const { return shared_at(offset()); }
+  DEVICE u32 full() const { return barrier(index(), 0); }
+
+  DEVICE void advance() { count = kPowerOfTwo || count + 1 < 2 * kStages ? count + 1 : 0; }
+
+  // The producer's side. An arrival is a whole warp's, and covers what its lanes wrote.
+  DEVICE void wait_empty() const { ptx::mbarrier_wait(barrier(index(), 1), phase() ^ 1); }
+  DEVICE void expect(int bytes) const {
+    if (ptx::elect()) ptx::mbarrier_arrive_expect(full(), bytes);
+  }
+  DEVICE void mark_full() const {
+    ptx::sync_warp();
+    if (ptx::elect()) ptx::mbarrier_arrive(full());
+  }
+
+  // The consumer's side.
+  DEVICE void wait_full() const { ptx::mbarrier_wait(full(), phase()); }
+  // Waits again for a stage that is already full. The branch keeps ptxas 13.0 from moving a later wait for wgmma
+  // above the arithmetic that is meant to run under that product.
+  DEVICE void hold_order() const { wait_full(); }
+  DEVICE void release() {
+    ptx::sync_warp();
+    if (kBlocks > 1) {
+      if (lane_index() < kBlocks) ptx::mbarrier_arrive_at(barrier(index(), 1), lane_index());
+    } else if (ptx::elect()) {
+      ptx::mbarrier_arrive(barrier(index(), 1));
+    }
+    advance();
+  }
+
+ private:
+  DEVICE u32 barrier(int i, int side) const { return shared_at(Region::kBarriers + (first + i) * 16 + side * 8); }
+
+  DEVICE u32 phase() const { return kPowerOfTwo ? count / kStages % 2 : count >= kStages; }
+
+  static constexpr u32 kStages = greater(Region::kStages, 1);
+  static constexpr bool kPowerOfTwo = (kStages & (kStages - 1)) == 0;
+  int first;
+  u32 count = 0;  // stages passed; rings that advance together then share a register
+};
+
+// Small records from one warp to others.
+template <class Region, class Message> class Mailbox : public Ring<Region> {
+  static_assert(sizeof(Message) <= Region::kStageBytes);
+
+ public:
+  using Ring<Region>::Ring;
+
+  DEVICE void send(const Message& message) {
+    this->wait_empty();
+    if (ptx::elect()) *shared_as<Message>(this->offset()) = message;
+    this->mark_full();
+    this->advance();
+  }
+
+  DEVICE Message receive() {
+    this->wait_full();
+    Message message = *shared_as<Message>(this->offset());
+    this->release();
+    return message;
+  }
+};
+
+// Has the consumer warpgroups issue their products in rotation, so that one's run while another does its arithmetic.
+template <int kWarpgroups, bool kEnabled> class Turns {
+ public:
+  DEVICE explicit Turns(int warpgroup) : own(1 + warpgroup), next(1 + (warpgroup + 1) % kWarpgroups) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  DEVICE void take() const {
+    if (kOn) ptx::barrier_sync(own, 2 * kWarpgroupThreads);
+  }
+  DEVICE void pass() const {
+    if (kOn) ptx::barrier_arrive(next, 2 * kWarpgroupThreads);
+  }
+  // Absorbs the last pass, so that the block leaves no barrier half full.
+  DEVICE void finish() const {
+    if (own == 1) take();
+  }
+
+ private:
+  static constexpr bool kOn = kEnabled && kWarpgroups > 1;
+  int own, next;
+};
+
+// Makes the barriers that one thread has initialised visible to the block, or to its whole cluster.
+template <int kBlocks> DEVICE void publish_barriers() {
+  ptx::fence_mbarrier_init();
+  if (kBlocks > 1) ptx::cluster_sync();
+  else sync_block();
+}
+
+// Runs produce(warp) in warpgroup 0 and consume(warpgroup) in the others, which get the registers that it gives up.
+template <class Produce, class Consume> DEVICE void specialise(Produce produce, Consume consume) {
+  int warp = warp_index();
+  if (warp < 4) {
+    if constexpr (Cfg::kProducerRegisters > 0) ptx::shrink_registers<Cfg::kProducerRegisters>();
+    produce(warp);
+  } else {
+    if constexpr (Cfg::kProducerRegisters > 0) ptx::grow_registers<Cfg::kConsumerRegisters>();
+    consume(warp / 4 - 1);
+  }
+}
