@@ -48,6 +48,12 @@ def clear(regions: Sequence[tuple[Address, int]]) -> Launch:
     return Launch(_kernel("clear", ClearParams, None, _THREADS), blocks, params.pack())
 
 
+def clear_amaxes(*amaxes: Operand | None) -> tuple[Launch, ...]:
+    """The launch that zeroes those that are present, if any is."""
+    regions = [(address, 4) for address in map(amax_address, amaxes) if address]
+    return (clear(regions),) if regions else ()
+
+
 class RowOutputs(Struct):
     """The forward pass's outputs other than O and Stats."""
 
