@@ -55,9 +55,9 @@ class GpuDevice(Device):
         # Never unloaded: a graph that the user captured may launch a kernel long after its plan is gone.
         self._functions: dict[tuple[bytes, str], Function] = {}
         self._loading = threading.Lock()
-        count = self._count_devices()
-        if ordinal >= count:
-            raise DeviceError(f"there is no device {self.name}: this process sees {count}, numbered from 0")
+        self.count = self._count_devices()  # of all that the runtime sees
+        if ordinal >= self.count:
+            raise DeviceError(f"there is no device {self.name}: this process sees {self.count}, numbered from 0")
         self.description, chip, multiprocessors = self._describe()
         if chip not in ARCHITECTURES:
             raise DeviceError(

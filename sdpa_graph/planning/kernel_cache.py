@@ -27,6 +27,7 @@ _MEMORY_LIMIT_ENTRIES = 1024
 _FORMAT = "kernels-v1"  # the entries' folder: releases with another format keep their entries apart
 _CHECKSUM_BYTES = 16
 _ABANDONED_AFTER_S = 3600
+_SHARED = "another user can write to the folder, and its entries are code"
 
 _logger = logging.getLogger(__name__)
 
@@ -76,6 +77,15 @@ def disk_usage() -> tuple[int, int]:
     return sum(path.suffix == ".bin" for path in files), sum(status.st_size for status in files.values())
 
 
+def disk_obstacle() -> str | None:
+    """Why new kernels would not be kept on disk, or None."""
+    folder = cache_folder() / _FORMAT
+    if not is_private(folder):
+        return _SHARED
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} cannot be written to"
+
+
 def _slot(kernel: Kernel, target: Target) -> _Slot:
     key = (kernel, target.kind, target.arch.compiler_target if target.arch else None)
     slot = _slots.get(key)
@@ -91,7 +101,7 @@ def _load_or_compile(kernel: Kernel, target: Target) -> bytes:
     key = xxhash.xxh3_128_hexdigest(f"{source_digest(kernel, target)} {compiler.identity}".encode())
     path = cache_folder() / _FORMAT / f"{key}.bin"
     if not is_private(path.parent):
-        _warn(path.parent, "another user can write to it, and its entries are code")
+        _warn(path.parent, _SHARED)
         return compiler.compile(kernel)
     binary = _read(path)
     if binary is None:

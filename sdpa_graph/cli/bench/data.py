@@ -1,0 +1,50 @@
+"""The values of a case's inputs."""
+
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from sdpa_graph.cli.bench.case import Case
+from sdpa_graph.cli.bench.layouts import Array
+
+UNIT_NORMAL = "unit normal"  # the suites' `init`: what a layer sees, and so what power and clocks follow
+FP8_MOST = 448.0
+FP8_SCALE_P, FP8_SCALE_O = 256.0, 16.0
+
+# Values repeat after this many, because drawing gigabytes would take longer than all the rest. It is a prime, so
+# repeats never line up with rows or heads.
+_PERIOD = 524_287
+
+
+def values(case: Case, name: str, dtype: np.dtype[Any], size: int) -> Array:
+    """A longer array for the same name, dtype, init, seed and direction begins with the shorter one."""
+    random, count = np.random.default_rng([case.seed, zlib.crc32(name.encode())]), min(size, _PERIOD)
+    match "uf" if case.init == "3" and name == "bias" else case.init:
+        case "uf":
+            block = random.random(count)
+        case "ui":
+            reach = 2 if case.backward else 3
+            block = np.rint(random.uniform(-reach, reach, count))
+        case "tf":
+            block = np.sin(random.uniform(0, math.tau) + np.arange(count))
+        case "nf":
+            block = random.normal(0, math.sqrt(3), count)
+        case "ni":
+            block = np.rint(random.normal(0, math.sqrt(3), count))
+        case "3":
+            block = random.uniform(-FP8_MOST, FP8_MOST, count)
+        case _:
+            block = random.standard_normal(count)
+    bits = block.astype(dtype).view(f"u{dtype.itemsize}")
+    return np.tile(bits, -(-size // count))[:size].view(dtype)
+
+
+def descale(case: Case) -> float:
+    """What a stored 1 of Q, K and V stands for. With scales, CK makes the whole range of fp8 stand for ±3."""
+    return 3 / FP8_MOST if case.scaled_fp8 else 1.0
+
+
+def sinks(case: Case) -> Array:
+    return np.random.default_rng(case.seed).uniform(30, 60, (1, case.heads, 1, 1)).astype(np.float32)

@@ -1,0 +1,132 @@
+"""`bench sweep`: times named suites, beside the installed peers if asked."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from rich.console import Console
+from rich.progress import track
+
+import sdpa_graph
+from sdpa_graph.cli.bench import report
+from sdpa_graph.cli.bench.flags import Refused
+from sdpa_graph.cli.bench.peers import Contender, Peer, installed_peers
+from sdpa_graph.cli.bench.reference import Expected, choose_sample
+from sdpa_graph.cli.bench.results import OURS, Row, Sweep, Timing
+from sdpa_graph.cli.bench.suites import SHRUNK_BY, SUITES, Entry
+from sdpa_graph.cli.bench.workload import Inputs, Workload
+
+_ROUNDS, _REPEATS, _REST_S = 3, 5, 0.02
+_CHECKED_SCORES, _CHECKED_GROUPS = 1 << 19, 2
+_WRONG_ERROR = 0.15  # a peer's relative error past which it has computed something else; fp8 alone gives 0.05
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; the default is standard")
+    parser.add_argument("--compare", action="store_true", help="also time cuDNN and torch, where they are installed")
+    parser.add_argument("-k", default="", metavar="TEXT", help="keep the cases whose name or flags have this text")
+    parser.add_argument("--list", action="store_true", help="print each case's command line, and run nothing")
+    report.add_outputs(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    entries = _select(options.suites or ["standard"], options.k)
+    if options.list:
+        print(*(entry.command for _, entry in entries), sep="\n")
+        return 0
+    report.check_outputs(options)
+    handle = sdpa_graph.create_handle()
+    description = sdpa_graph.describe_device(handle)
+    device, inputs = description.split()[0], Inputs(handle)
+    on_gpu = device.startswith(("cuda", "hip"))
+    if not on_gpu:
+        _note(f"with no GPU the cases shrink: 1/{SHRUNK_BY} of the tokens, few sequences, and one head of K")
+    peers = installed_peers(device, _note) if options.compare else []
+    libraries = {OURS: sdpa_graph.__version__} | {peer.name: peer.version for peer in peers}
+    sweep, console = Sweep(device=description, libraries=libraries, shrunk=not on_gpu), Console(stderr=True)
+    # A thread that redraws the bar would take turns with the timed launches.
+    for suite, entry in track(
+        entries, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
+    ):
+        sweep.rows.append(_measure(suite, entry if on_gpu else entry.shrunk(), inputs, peers, on_gpu))
+        report.write_json(sweep, options)  # so that a run which is cut short leaves what it has
+    report.write(sweep, options)
+    return 0 if all(row.ms(OURS) for row in sweep.rows) else Refused.exit_code
+
+
+def _note(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def _select(suites: Sequence[str], text: str) -> list[tuple[str, Entry]]:
+    if unknown := [name for name in suites if name not in SUITES]:
+        raise ValueError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+    entries = [(name, entry) for name in dict.fromkeys(suites) for entry in SUITES[name]()]
+    if kept := [(name, entry) for name, entry in entries if text in f"{entry.panel} {entry.label} {entry.command}"]:
+        return kept
+    raise ValueError(f"no case has {text!r}; --list shows them")
+
+
+def _measure(suite: str, entry: Entry, inputs: Inputs, peers: Sequence[Peer], on_gpu: bool) -> Row:
+    case = entry.case()
+    counts = {"flop": case.flop(), "bytes": case.bytes_moved(), "memory_bound": max(case.q.lengths) == 1}
+    row = Row(suite=suite, panel=entry.panel, label=entry.label, command=entry.command, timings={}, **counts)
+    try:
+        workload = Workload(case, inputs)
+        if case.backward:
+            workload.run_forward()
+        graph = workload.declare()
+        graph.build(workload.buffers)
+        row.plan = graph.graph.get_plan_name_at_index(0)
+        workload.poison_outputs()
+        graph.run()
+        expected = list(workload.expectations(choose_sample(case, _CHECKED_SCORES, _CHECKED_GROUPS)))
+        complaint, error = workload.judge(expected)
+    except (Refused, sdpa_graph.cudnnGraphNotSupportedError, sdpa_graph.CompileError) as failure:
+        row.timings[OURS] = Timing(note=_brief(failure))
+        return row
+    row.timings[OURS] = Timing(note=f"wrong: {complaint}") if complaint else Timing(error=error)
+    runs: dict[str, Callable[[], object]] = {} if complaint else {OURS: graph.run}
+    for peer in peers:
+        row.timings[peer.name], contender = _enter(peer, workload, expected)
+        if contender:
+            runs[peer.name] = contender.run
+    for name, ms in _medians(runs, inputs.handle, on_gpu).items():
+        row.timings[name].ms = ms
+    return row
+
+
+def _enter(peer: Peer, workload: Workload, expected: Sequence[Expected]) -> tuple[Timing, Contender | None]:
+    try:
+        contender = peer.prepare(workload)
+        workload.poison_outputs()
+        contender.write_outputs()
+    except Exception as failure:  # each peer has types of its own for a refusal
+        return Timing(note=_brief(failure)), None
+    if workload.case.dropout:  # it drops other weights than we do
+        return Timing(), contender
+    error = workload.judge(expected).error
+    return (
+        (Timing(error=error), contender) if error <= _WRONG_ERROR else (Timing(note=f"wrong: error {error:.2g}"), None)
+    )
+
+
+def _brief(failure: Exception) -> str:
+    return " ".join(str(failure).split())[:200] or type(failure).__name__
+
+
+def _medians(runs: Mapping[str, Callable[[], object]], handle: int, on_gpu: bool) -> dict[str, float]:
+    """Rivals alternate, the cache is flushed before each call, and short rests keep the power cap out of it."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(_ROUNDS):
+        for name, work in runs.items():
+            if on_gpu:
+                work()
+                sdpa_graph.synchronize(handle)
+                time.sleep(_REST_S)
+            times[name] += sdpa_graph.time_ms(
+                work, handle, repeats=_REPEATS if on_gpu else 1, warmup=0, flush_cache=on_gpu
+            )
+    return {name: statistics.median(each) for name, each in times.items()}
