@@ -1,4 +1,4 @@
-"""What the samples share: the choice of device, attention in plain float64, and a check that ends the run if it fails."""
+"""What the samples share: the choice of device, attention in plain float64, and a check that exits if it fails."""
 
 import json
 import sys
@@ -11,18 +11,14 @@ import sdpa_graph as sg
 def open_chip(arch=None):
     """A handle on the default device. If `arch` names another chip than that, on an emulation of it."""
     try:
-        absent = arch and chip_of(arch) != chip_of(0)
-        handle = sg.create_handle(f"emulate:{chip_of(arch)}" if absent else None)
-    except (ValueError, sg.cudnnGraphNotSupportedError, sg.CompileError) as error:
-        sys.exit(f"--arch {arch}: {error}" if arch else str(error))
+        absent = arch not in (None, json.loads(sg.create_device_properties(0).serialize())["body"]["arch"])
+        handle = sg.create_handle(f"emulate:{arch}" if absent else None)
+    except (ValueError, sg.DeviceError, sg.CompileError) as error:
+        sys.exit(str(error))
     print(f"device: {sg.describe_device(handle)}")
     if absent:
         print(f"There is no {arch} here, so this runs in emulation. Its times say nothing about the chip.")
     return handle
-
-
-def chip_of(device):
-    return json.loads(sg.create_device_properties(device).serialize())["arch"]
 
 
 def reference_attention(q, k, v, scale, visible=True, do=None, score_mod=lambda s: s, slope=lambda s: 1.0):

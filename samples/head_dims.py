@@ -39,9 +39,8 @@ def run(handle, batch, heads, tokens, dim_qk, dim_v):
     want = reference_attention(arrays[0][:, :, rows], *arrays[1:], scale)
     error = check(f"O at head dims {dim_qk}/{dim_v}", o.numpy()[:, :, rows], want)
     flops = 2 * batch * heads * tokens * tokens * (dim_qk + dim_v)
-    print(
-        f"{dim_qk:4} {dim_v:4} {flops:16,} {ms:10.3f} {flops / ms / 1e9:8.3f} {error:8.1e}  {graph.get_plan_name_at_index(0)}"
-    )
+    plan = graph.get_plan_name_at_index(0)
+    print(f"{dim_qk:4} {dim_v:4} {flops:16,} {ms:10.3f} {flops / ms / 1e9:8.3f} {error:8.1e}  {plan}")
 
 
 def main():

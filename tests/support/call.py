@@ -14,6 +14,7 @@ from support.storage import Stored, guard_bytes
 
 _NAMES = {F16: "HALF", BF16: "BFLOAT16", F32: "FLOAT", E4M3: "FP8_E4M3", E5M2: "FP8_E5M2", np.bool_: "BOOLEAN"}
 
+_FLUSHED = 1e-35  # GPUs flush a probability below 1e-38 to zero, and with it all that it would multiply
 _handle = functools.cache(sg.create_handle)
 
 
@@ -107,7 +108,7 @@ def mismatch(name, got, want, tolerance, where=True):
     want, tolerance, where = (np.broadcast_to(x, got.shape) for x in (want, tolerance, where))
     with np.errstate(all="ignore"):
         same = ~where | (got == want) | (np.isnan(got) & np.isnan(want))
-        ratio = np.where(same, 0, np.nan_to_num(abs(got - want) / (tolerance + 1e-37), nan=np.inf, posinf=np.inf))
+        ratio = np.where(same, 0, np.nan_to_num(abs(got - want) / (tolerance + _FLUSHED), nan=np.inf, posinf=np.inf))
     if (wrong := np.argwhere(ratio > 1)).size:
         at = tuple(map(int, np.unravel_index(ratio.argmax(), got.shape)))
         return (
