@@ -75,4 +75,4 @@ class Recorder:
         elif isinstance(reference, int):
             yield from (t for t in tensors if t.get_uid() == reference)
         elif (tensor := reference if isinstance(reference, Tensor) else self._made_from(reference)) in tensors:
-            yield tensor  # type: ignore[misc]
+            yield tensor

@@ -43,7 +43,11 @@ _INTEGERS = {
     **{name: name for name in ("left_bound", "right_bound", "max_total_seq_len_q", "max_total_seq_len_kv")},
 }
 _TRACES = {"score_mod": "score_mod", "fn": "score_mod", "score_mod_bprop": "score_mod_bprop"}
-_ALIGNMENTS = {None: "TOP_LEFT", **{member: member.name for member in diagonal_alignment}}
+_ALIGNMENTS = {
+    None: "TOP_LEFT",
+    diagonal_alignment.TOP_LEFT: "TOP_LEFT",
+    diagonal_alignment.BOTTOM_RIGHT: "BOTTOM_RIGHT",
+}
 _RESULTS = {
     "sdpa": ("O", "Stats"),
     "sdpa_fp8": ("O", "Stats", "Amax_S", "Amax_O"),
@@ -147,7 +151,7 @@ def add_attention(
     graph: Declaration, kind: type[ForwardNode | BackwardNode], arguments: Mapping[str, Any]
 ) -> list[Any]:
     """Add the node that a method's arguments describe, and return its results."""
-    name, backward = arguments["name"], issubclass(kind, BackwardNode)
+    name, backward = arguments["name"], "dO" in arguments
     try:
         ports, options, functions = _sort(arguments)
         if not backward:

@@ -1,5 +1,7 @@
 """The backward attention nodes."""
 
+from typing import ClassVar
+
 from sdpa_graph.nodes.attention import (
     FP8_INPUTS,
     SHARED_INPUTS,
@@ -36,8 +38,8 @@ def _total(ports: Ports, side: str, bound: int | None, x: Operand) -> int | None
 
 class BackwardNode(Node[BackwardOptions]):
     tag, method, options_type = "SDPA_BWD", "sdpa_backward", BackwardOptions
-    INPUTS = ("Q", "K", "V", "O", "dO", "Stats", *SHARED_INPUTS, "Dropout_scale_inv")
-    OUTPUTS = ("dQ", "dK", "dV", "dBias", "DSINK_TOKEN", "RNG_DUMP")
+    INPUTS: ClassVar[tuple[str, ...]] = ("Q", "K", "V", "O", "dO", "Stats", *SHARED_INPUTS, "Dropout_scale_inv")
+    OUTPUTS: ClassVar[tuple[str, ...]] = ("dQ", "dK", "dV", "dBias", "DSINK_TOKEN", "RNG_DUMP")
     TRACES = ("score_mod", "score_mod_bprop")
 
     def resolve(self, ports: Ports) -> Backward:

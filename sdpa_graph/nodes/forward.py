@@ -1,5 +1,7 @@
 """The forward attention nodes."""
 
+from typing import ClassVar
+
 from sdpa_graph.nodes.attention import (
     FP8_INPUTS,
     SHARED_INPUTS,
@@ -23,8 +25,8 @@ class ForwardOptions(AttentionOptions):
 
 class ForwardNode(Node[ForwardOptions]):
     tag, method, options_type = "SDPA", "sdpa", ForwardOptions
-    INPUTS = ("Q", "K", "V", *SHARED_INPUTS, "Page_table_K", "Page_table_V")
-    OUTPUTS = ("O", "Stats", "Max", "Sum_exp", "RNG_DUMP")
+    INPUTS: ClassVar[tuple[str, ...]] = ("Q", "K", "V", *SHARED_INPUTS, "Page_table_K", "Page_table_V")
+    OUTPUTS: ClassVar[tuple[str, ...]] = ("O", "Stats", "Max", "Sum_exp", "RNG_DUMP")
     TRACES = ("score_mod",)
 
     def resolve(self, ports: Ports) -> Forward:

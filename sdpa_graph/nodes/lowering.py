@@ -77,7 +77,7 @@ def lower(
         fusion = Fusion(resolved, scope)
         problems, scope.dropped = fusion.problems(), scope.dropped | fusion.never_stored()
 
-    inputs, outputs, virtuals, constants = [], [], [], []
+    inputs, outputs, virtuals, constants = list[Operand](), list[Operand](), list[Operand](), []
     for tensor, operand in scope.operands.items():
         if tensor._constant is not None:
             constants.append((operand, tensor._constant))
@@ -86,5 +86,4 @@ def lower(
                 message = "is virtual and ragged, so its size is unknown; call set_output(True)"
                 raise cudnnGraphNotSupportedError(f"{scope.labels[operand.uid]} {message}")
             (virtuals if tensor._virtual else outputs if tensor in scope.written else inputs).append(operand)
-    lowered = Lowered(tuple(problems), tuple(inputs), tuple(outputs), tuple(virtuals), tuple(constants), scope.labels)
-    return lowered, scope.operands
+    return Lowered(problems, inputs, outputs, virtuals, constants, uids, scope.labels), scope.operands

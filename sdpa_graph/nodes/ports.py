@@ -10,7 +10,7 @@ from sdpa_graph.limits import MAX_DIM, MAX_ELEMENTS, MAX_RANK
 from sdpa_graph.nodes.node import Context, Node
 from sdpa_graph.nodes.tensor import DEFAULT_ALIGNMENT, Tensor
 from sdpa_graph.problems.dtypes import NUMPY, DataType
-from sdpa_graph.problems.layout import Extents, broadcast, dense_strides, strides_like
+from sdpa_graph.problems.layout import Extents, broadcast, dense_strides, span_of, strides_like
 from sdpa_graph.problems.operand import Operand, Scalar
 from sdpa_graph.problems.overlap import Footprint, overlaps_itself
 
@@ -166,8 +166,9 @@ class Ports:
         offsets = self._offsets(port, tensor._ragged_offset, dim[0]) if tensor._ragged_offset else None
         alignment = DEFAULT_ALIGNMENT if tensor._virtual else tensor._alignment
         operand = scope.operands[tensor] = Operand(uid, dtype, dim, stride, offsets, tensor._by_value, alignment)
-        if operand.span - (dim[0] - 1) * stride[0] * bool(offsets) > MAX_ELEMENTS:
-            self.fail(f"{label} spans {operand.span} elements with strides {list(stride)}; the limit is {MAX_ELEMENTS}")
+        first = 1 if offsets else 0
+        if (span := span_of(dim[first:], stride[first:])) > MAX_ELEMENTS:
+            self.fail(f"{label} spans {span} elements with strides {list(stride)}; the limit is {MAX_ELEMENTS}")
         scope.labels[uid] = f"{self.node.place}: {label}"
         return operand
 

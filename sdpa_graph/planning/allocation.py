@@ -73,11 +73,25 @@ class Allocation:
 
     def copy_from(self, values: Any) -> Self:
         """Overwrite the elements, after all queued work. The values are cast and broadcast as NumPy would."""
-        array = zeros_numpy(self._shape, self._strides, self.dtype)
-        array[...] = values
-        if self._nbytes:
-            self._device.upload(self._address, array.ctypes.data, self._nbytes)
+        if not self._nbytes:
+            return self
+        if np.ndim(values) == 0 and len(pattern := set(np.array(values, self.dtype).tobytes())) == 1:
+            self._wait()
+            self._device.fill(self._address, pattern.pop(), self._nbytes, 0)
+            self._device.synchronize(0)
+            return self
+        layout = self.dtype, self._shape, tuple(step * self.dtype.itemsize for step in self._strides)
+        if not isinstance(values, np.ndarray) or (values.dtype, values.shape, values.strides) != layout:
+            staged = zeros_numpy(self._shape, self._strides, self.dtype)
+            staged[...] = values
+            values = staged
+        self._device.upload(self._address, values.ctypes.data, self._nbytes)
         return self
+
+    def _wait(self) -> None:
+        """For the work on every stream, as a download does."""
+        byte = np.empty(1, np.uint8)
+        self._device.download(byte.ctypes.data, self._address, 1)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.DEVICE_TYPES[self._device.memory], self._device.ordinal
@@ -93,9 +107,8 @@ class Allocation:
         """NumPy makes the capsule, so that its deleter is native code; only the device and the type are then set."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place; use numpy() for a copy")
-        if stream != -1:  # a download waits for all queued work, on whichever stream it writes this array
-            byte = np.empty(1, np.uint8)
-            self._device.download(byte.ctypes.data, self._address, 1)
+        if stream != -1:
+            self._wait()
         capsule = np.asarray(_Window(self)).__dlpack__(**({"max_version": max_version} if max_version else {}))  # type: ignore[arg-type]
         tensor, _ = dlpack.peek(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()

@@ -81,7 +81,7 @@ def _of_dlpack(array: Any, stream: int | None) -> Array:
         stride=stride,
         memory=dlpack.MEMORIES.get(tensor.device_type, f"DLPack's device {tensor.device_type}"),
         ordinal=tensor.device_id,
-        room=span_of(dim, stride) * tensor.bits * tensor.lanes // 8,
+        room=span_of(dim, [max(step, 0) for step in stride]) * tensor.bits * tensor.lanes // 8,
         writable=not flags & dlpack.READ_ONLY,
     )
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from sdpa_graph.backends.device import Device, Runner
 from sdpa_graph.backends.launch import WORKSPACE
+from sdpa_graph.engines.host.memory import convert
 from sdpa_graph.planning.arrays import TORCH_TYPES, Array, describe
-from sdpa_graph.problems.dtypes import NUMPY, DataType
+from sdpa_graph.problems.dtypes import DataType
+from sdpa_graph.problems.layout import span_of
 from sdpa_graph.problems.lowered import Lowered
 from sdpa_graph.problems.operand import Operand
 from sdpa_graph.problems.overlap import Footprint, overlap
@@ -52,12 +54,12 @@ class _Slot:
 
 
 def _uid_of(key: Any) -> int | None:
-    try:
-        return key if key is None else int(key.get_uid())
-    except AttributeError:
-        if isinstance(key, int | np.integer):
-            return int(key)
-        raise TypeError(f"a variant pack's keys are tensors or UIDs, not {key!r}") from None
+    """For a key that is not the graph's own: it may be a tensor of another graph with the same UIDs."""
+    if hasattr(key, "get_uid"):
+        return int(key.get_uid())
+    if key is None or isinstance(key, int | np.integer):
+        return None
+    raise TypeError(f"a variant pack's keys are tensors or UIDs, not {key!r}")
 
 
 def slot_order(lowered: Lowered) -> list[int]:
@@ -79,24 +81,25 @@ class Executable:
         virtual_offsets: Sequence[int],
     ) -> None:
         self._device, self._runner, self._virtual_offsets = device, runner, virtual_offsets
-        self._slots: dict[int | None, _Slot] = {}
+        self._slots: dict[int, _Slot] = {}
         for index, operand in enumerate((*lowered.inputs, *lowered.outputs)):
             uid, itemsize = operand.uid, operand.itemsize
             alignment = 1 if operand.by_value else max(alignments.get(uid, 1), itemsize)
-            size = 0 if operand.ragged_offset else operand.span * itemsize
+            size = 0 if operand.ragged_offset else span_of(operand.dim, operand.stride) * itemsize
             self._slots[uid] = _Slot(index, operand, lowered.labels[uid], index >= len(lowered.inputs), alignment, size)
         whole = Operand(WORKSPACE, DataType.UINT8, (workspace_bytes,), (1,))
         self._workspace = _Slot(len(self._slots), whole, "the workspace", True, WORKSPACE_ALIGNMENT, workspace_bytes)
         self._rounding = max(alignments.get(WORKSPACE, 1), WORKSPACE_ALIGNMENT) - 1
-        with np.errstate(over="ignore"):
-            self._constants = [np.array(value, NUMPY[operand.dtype]) for operand, value in lowered.constants]
+        self._keys: dict[Any, _Slot | None] = {key: self._slots.get(uid) for key, uid in lowered.uids.items()}
+        self._keys |= self._slots
+        self._constants = [convert(np.array(value), operand.dtype) for operand, value in lowered.constants]
         self._blank: list[Any] = [None] * len(self._slots) + [0] + [x.ctypes.data for x in self._constants]
         self._verified: set[tuple[int, ...]] = set()
 
     def run(self, pack: Mapping[Any, Any], workspace: Any, stream: int) -> None:
-        addresses, slots = self._blank.copy(), self._slots
+        addresses, slots = self._blank.copy(), self._keys
         for key, buffer in pack.items():
-            if slot := slots.get(key if type(key) is int else _uid_of(key)):
+            if slot := slots.get(key) or slots.get(_uid_of(key)):
                 addresses[slot.index] = buffer if type(buffer) is int else self._address(slot, buffer, stream)
         slot = self._workspace
         if slot.size:
@@ -116,7 +119,7 @@ class Executable:
             if storage.data_ptr() + storage.nbytes() - address >= slot.size:
                 return address  # type: ignore[no-any-return]
         if buffer is None or (isinstance(buffer, int | np.integer) and not isinstance(buffer, bool)):
-            return buffer and int(buffer)
+            return None if buffer is None else int(buffer)
         try:
             array = describe(buffer, stream)
         except TypeError as error:
@@ -139,8 +142,10 @@ class Executable:
             if not (0 if slot.operand.ragged_offset else 1) <= address < 2**64:  # an empty batch may have no memory
                 raise slot.fail(f"is given the address {address}")
             if address % slot.alignment:
-                way_out = "" if slot is self._workspace else "; declare a smaller one with set_alignment(), or copy it"
-                raise slot.fail(f"is at {address:#x}, but this plan needs a multiple of {slot.alignment}{way_out}")
+                way_out = "" if slot is self._workspace else "; promise less with set_alignment(), or copy it"
+                raise slot.fail(
+                    f"is at {address:#x}, but this plan needs it aligned to {slot.alignment} bytes{way_out}"
+                )
         nearby: list[_Slot] = []
         for slot in sorted(slots, key=lambda slot: addresses[slot.index]):
             start = addresses[slot.index]

@@ -49,7 +49,7 @@ class Shortlist:
 
     def _select(self, names: Sequence[str]) -> dict[int, Choice | Refusal]:
         """By problem. As many names as problems go one to each; else a name goes to all that it fits."""
-        problems, selected = self.lowered.problems, {}
+        problems, selected = self.lowered.problems, dict[int, Choice | Refusal]()
         for position, name in enumerate(names):
             places = [position] if len(names) == len(problems) else range(len(problems))
             verdicts = {n: verdict for n in places if (verdict := named(name, problems[n], self.target))}

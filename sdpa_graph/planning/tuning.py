@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,16 @@ def _class_of(value: Any) -> Any:
     return None if isinstance(value, float) else value
 
 
+def _folder() -> Path:
+    return _folder_for(os.environ.get("SDPA_GRAPH_CACHE_DIR"))
+
+
+@lru_cache(maxsize=1)
+def _folder_for(setting: str | None) -> Path:
+    """Finding the default folder takes a fifth of a build."""
+    return cache_folder() / _FOLDER
+
+
 def _path(folder: Path, problem: Problem, target: Target) -> Path:
     chip = target.kind, target.arch and target.arch.name, target.multiprocessors
     rivals = [engine.name for engine in allowed_engines()]
@@ -59,8 +70,8 @@ def _path(folder: Path, problem: Problem, target: Target) -> Path:
 
 def recall(problem: Problem, target: Target) -> str | None:
     """The config's name. A result that is missing or damaged is no result."""
-    folder = cache_folder() / _FOLDER
-    if not os.path.isdir(folder):
+    folder = _folder()
+    if not os.access(folder, os.R_OK):
         return None
     try:
         return _Result.load(_path(folder, problem, target).read_bytes()).config
@@ -69,7 +80,7 @@ def recall(problem: Problem, target: Target) -> str | None:
 
 
 def remember(problem: Problem, target: Target, config: str) -> None:
-    folder = cache_folder() / _FOLDER
+    folder = _folder()
     try:
         publish(_path(folder, problem, target), _Result(config=config).dump())
     except OSError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from operator import index
+from operator import index, mul
 
 from sdpa_graph.limits import MAX_DIM, MAX_INT64
 from sdpa_graph.problems.operand import Operand
@@ -62,5 +62,5 @@ def broadcast(*dims: Extents) -> Extents | None:
 
 
 def span_of(dim: Sequence[int], stride: Sequence[int]) -> int:
-    """Elements from an array's address to its last, inclusive."""
-    return 0 if 0 in dim else 1 + sum((n - 1) * max(step, 0) for n, step in zip(dim, stride, strict=True))
+    """Elements from an array's first to its last, inclusive. No stride may be negative."""
+    return 0 if 0 in dim else 1 + sum(map(mul, dim, stride)) - sum(stride)

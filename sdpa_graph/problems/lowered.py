@@ -1,7 +1,8 @@
 """A whole graph as the planner sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sdpa_graph.problems import Problem
 from sdpa_graph.problems.operand import Operand
@@ -9,9 +10,10 @@ from sdpa_graph.problems.operand import Operand
 
 @dataclass(frozen=True, slots=True)
 class Lowered:
-    problems: tuple[Problem, ...]  # in the order that they run
-    inputs: tuple[Operand, ...]  # these and the outputs come from the caller's pack
-    outputs: tuple[Operand, ...]
-    virtuals: tuple[Operand, ...]  # these live in the workspace
-    constants: tuple[tuple[Operand, float | int], ...]  # passed by value, by the plan itself
+    problems: Sequence[Problem]  # in the order that they run
+    inputs: Sequence[Operand]  # these and the outputs come from the caller's pack
+    outputs: Sequence[Operand]
+    virtuals: Sequence[Operand]  # these live in the workspace
+    constants: Sequence[tuple[Operand, float | int]]  # passed by value, by the plan itself
+    uids: Mapping[Any, int]  # by the tensor objects, which a pack may use in place of UIDs
     labels: Mapping[int, str]  # by UID, for errors
