@@ -74,7 +74,7 @@ class _Head:
 
     def scores(self, rows: Array, columns: Array) -> Array:
         case, mask, keys = self.case, self.case.mask, len(self.k)
-        scores: Array = case.scale * data.descale(case) * self.read("q", rows) @ self.k[columns].T
+        scores: Array = case.scale * data.descale(case) * self.read("q", rows) @ _rows(self.k, columns).T
         if case.soft_cap:
             scores = case.soft_cap * np.tanh(scores / case.soft_cap)
         if case.bias.kind == "e":
@@ -106,7 +106,12 @@ class _Head:
         do, dropout = self.read("do", rows), self.dropout(rows, columns)
         weights = np.exp(self.scores(rows, columns) - np.nan_to_num(self.read("stats", rows), neginf=0))
         delta = (do * self.read("o", rows)).sum(axis=1, keepdims=True)
-        return weights * dropout, weights * (do @ self.v[columns].T * dropout - delta)
+        return weights * dropout, weights * (do @ _rows(self.v, columns).T * dropout - delta)
+
+
+def _rows(matrix: Array, indices: Array) -> Array:
+    """The indices ascend, so as many as there are rows means all of them, which need no copy."""
+    return matrix if len(indices) == len(matrix) else matrix[indices]
 
 
 def _alibi_slope(head: int, heads: int) -> float:
@@ -206,9 +211,10 @@ def _not_finite(case: Case, name: str, layout: Layout, flat: Array) -> str | Non
     """Compares bits, which is many times faster than converting 16-bit floats. Stats may hold -inf."""
     if name in ("stats", "dbias"):
         return None
-    bits, magnitude = flat.view(f"u{flat.itemsize}"), 2 ** (8 * flat.itemsize - 1) - 1
-    largest = np.array(ml_dtypes.finfo(flat.dtype).max, flat.dtype).view(bits.dtype)
+    signed, unsigned, sign = f"i{flat.itemsize}", f"u{flat.itemsize}", 1 << 8 * flat.itemsize - 1
+    largest = np.array(ml_dtypes.finfo(flat.dtype).max, flat.dtype).view(signed).item()
     for sequence, tokens in enumerate((case.kv if name in ("dk", "dv") else case.q).lengths):
-        if (layout.view(bits, sequence, tokens) & magnitude).max(initial=0) > largest:
+        live = layout.view(flat, sequence, tokens)
+        if live.view(signed).max(initial=0) > largest or live.view(unsigned).max(initial=0) > sign + largest:
             return f"{name} of sequence {sequence} has elements that are unwritten or not finite"
     return None

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import sdpa_graph
 from sdpa_graph.cli.bench import line
 from sdpa_graph.cli.bench.case import make_case
@@ -15,7 +17,7 @@ from sdpa_graph.cli.bench.graphs import BenchGraph
 from sdpa_graph.cli.bench.reference import choose_sample
 from sdpa_graph.cli.bench.workload import Inputs, Workload
 
-_CHECKED_SCORES = 1 << 26  # a few seconds of NumPy
+_CHECKED_SCORES = 1 << 27  # some seconds of NumPy
 _CHECKED_GROUPS = 16
 
 
@@ -28,7 +30,7 @@ def run(direction: Direction, arguments: Sequence[str]) -> int:
     try:
         return _run(direction, parse(direction, arguments))
     except (BenchError, RuntimeError, ValueError, OSError, MemoryError) as error:
-        print(f"error: {error or 'out of memory'}", file=sys.stderr)
+        print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
         return error.exit_code if isinstance(error, BenchError) else Refused.exit_code
 
 
@@ -89,4 +91,5 @@ def _check(workload: Workload, level: int) -> str | None:
     sample = choose_sample(workload.case, _CHECKED_SCORES, _CHECKED_GROUPS)
     if sample.scores_per_head is not None:
         print(f"note: the case is large, so the check samples rows of {len(sample.groups)} heads of K", file=sys.stderr)
-    return workload.judge(workload.expectations(sample)).complaint
+    with np.errstate(all="ignore"):  # a scale of 1e30 overflows; the verdict says so
+        return workload.judge(workload.expectations(sample)).complaint
