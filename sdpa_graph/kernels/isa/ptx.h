@@ -43,6 +43,10 @@ DEVICE u64 wide_multiply(u32 a, u32 b) {
   return product;
 }
 
+#if __CUDA_ARCH__ < 890
+#include "isa/soft_fp8.h"
+#endif
+
 DEVICE float widen(f16 x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
@@ -51,18 +55,26 @@ DEVICE float widen(f16 x) {
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
 DEVICE float widen(e4m3 x) {
+#if __CUDA_ARCH__ < 890
+  return widen(soft_fp8::scaled_down(x)) * 256.f;
+#else
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
   return widen(f16{u16(pair)});
+#endif
 }
 
 template <class T> DEVICE u32 pack2(float low, float high) {
-  u32 word;
-  u16 pair;
+  u32 word = 0;
+  u16 pair = 0;
   if constexpr (kSame<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   if constexpr (kSame<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#if __CUDA_ARCH__ < 890
+  if constexpr (sizeof(T) == 1) pair = soft_fp8::pack2<T>(low, high);
+#else
   if constexpr (kSame<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   if constexpr (kSame<T, e5m2>) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
   return sizeof(T) == 2 ? word : pair;
 }
 
@@ -117,9 +129,16 @@ template <class T> DEVICE void mma(float* d, const u32* a, const u32* b) {
 
 // Starts a copy of 16 bytes to shared memory. If not `valid`, it writes zeros and reads nothing.
 DEVICE void copy_async(u32 to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }"
+               ::"r"(to), "l"(from), "r"(u32(valid)) : "memory");
 }
 DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending> DEVICE void copy_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
+
+// Four atomic additions, to 16 aligned bytes of global memory. It needs sm_90.
+DEVICE void reduce_add4(float* at, const float* x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(__cvta_generic_to_global(at)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+}
 
 }  // namespace ptx

@@ -1,0 +1,137 @@
+"""What one block of a kernel needs and does: from that follow its legality, its modelled time and its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sdpa_graph.backends.architectures import SIMDS, Architecture
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.launch import Kernel
+from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.params import Struct
+from sdpa_graph.engines.portable.atoms import Atom
+from sdpa_graph.engines.source import assemble, constants
+from sdpa_graph.problems.dtypes import DataType
+
+Choices = Mapping[str, int | bool | DataType]
+
+# Rates of one multiprocessor in a cycle, and the clock. They are round guesses that serve every chip.
+_CYCLES_PER_US = 1700
+_MATRIX_FLOPS = {2: 2600, 4: 256}  # by the factors' size
+_SHARED_BYTES = 128
+_GLOBAL_BYTES = 40  # from the L2 cache
+_VECTOR_OPERATIONS = 128
+_BARRIER_CYCLES = 100
+_START_CYCLES = 4000  # a block's first loads and last stores
+_OTHER_REGISTERS = 40  # for addresses, counters and the factors in flight
+
+
+@dataclass
+class Block:
+    """The fields after `shared` count one step of the block's main loop."""
+
+    arch: Architecture
+    atom: Atom
+    waves: int
+    choices: dict[str, int | bool | DataType] = field(default_factory=dict)  # members of the kernel's Cfg
+    shared: Arena = field(default_factory=Arena)
+    kept_bytes: int = 0  # that the block keeps in registers at its busiest
+    flops: int = 0
+    shared_traffic: int = 0  # bytes
+    global_traffic: int = 0  # bytes
+    vector_operations: int = 0
+    barriers: int = 2
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.arch.wave_size
+
+    @property
+    def registers(self) -> int:
+        """An estimate, for one thread."""
+        return self.kept_bytes // (4 * self.threads) + _OTHER_REGISTERS + 16 * (self.atom.copies - 1)
+
+    def register_budget(self, resident: int = 1) -> int:
+        waves_per_simd = ceil_div(self.waves * resident, SIMDS)
+        return min(self.arch.thread_registers, self.arch.simd_registers // waves_per_simd)
+
+    @property
+    def resident(self) -> int:
+        """How many blocks stay on a multiprocessor."""
+        by_registers = self.arch.waves_per_simd(min(self.registers, self.register_budget())) * SIMDS // self.waves
+        return max(1, min(self.arch.blocks_by_shared_memory(self.shared.size), by_registers, 16))
+
+    def take_tile(self, name: str, rows: int, columns: int, count: int = 1) -> int:
+        """Reserve `count` tiles in shared memory, and return the bytes of one."""
+        size = rows * columns * self.atom.itemsize
+        self.shared.take(name, count * size, 128)
+        return size
+
+    def count_copy(self, size: int, direct: bool) -> int:
+        """Count a copy to a tile in each step, and return the bytes of registers that it waits in."""
+        self.global_traffic += size
+        self.shared_traffic += size
+        return 0 if direct else size
+
+    def count_product(self, lines: int, columns: int, depth: int, grid: tuple[int, int], held: bool = False) -> None:
+        """Count a product in each step, by a grid of (line waves, column waves). `held` lines are in registers."""
+        atom, (line_waves, column_waves) = self.atom, grid
+        self.flops += 2 * lines * columns * depth * max(1, min(self.waves, SIMDS) // (line_waves * column_waves))
+        read = columns * line_waves * min(atom.column_copies, 4) + (0 if held else lines * column_waves * atom.copies)
+        self.shared_traffic += read * depth * atom.itemsize
+
+    def why_not(self, resident: int = 1) -> str | None:
+        arch = self.arch
+        if self.shared.size > arch.shared_bytes:
+            return f"LDS over budget: it needs {self.shared.size} bytes, and {arch.name} has {arch.shared_bytes}"
+        if not 1 <= resident <= min(arch.blocks_by_shared_memory(self.shared.size), 32 // self.waves):
+            return f"{resident} blocks of {self.threads} threads and {self.shared.size} bytes do not fit {arch.name}"
+        if (kept := self.kept_bytes // (4 * self.threads)) > (budget := self.register_budget(resident)):
+            return f"registers over budget: its tiles take {kept} in each thread, and {arch.name} leaves it {budget}"
+        return None
+
+    def step_cycles(self, resident: int) -> float:
+        """A multiprocessor's time for one step of one block, with `resident` at work. Waves hide each other's waits."""
+        waves_per_simd = self.waves * resident / SIMDS
+        used = min(1.0, waves_per_simd)
+        busy = (
+            self.flops / _MATRIX_FLOPS[self.atom.itemsize] / used,
+            self.vector_operations / _VECTOR_OPERATIONS / used,
+            self.shared_traffic / _SHARED_BYTES,
+            self.global_traffic / _GLOBAL_BYTES,
+        )
+        exposed = (sum(busy) - max(busy)) * 0.6 / max(1.0, waves_per_simd) ** 0.5
+        spilling = 1 + max(0, self.registers - self.register_budget(resident)) / 8
+        return (max(busy) + exposed + self.barriers * _BARRIER_CYCLES / resident) * spilling
+
+    def time_us(self, blocks: int, steps: float, target: Target) -> float:
+        """For `blocks` that take `steps` each."""
+        each = ceil_div(blocks, target.multiprocessors)
+        resident = min(self.resident, each)
+        return each * (steps * self.step_cycles(resident) + _START_CYCLES / resident) / _CYCLES_PER_US
+
+    def kernel(
+        self, name: str, header: str, params: type[Struct], definitions: str, resident: int, more: Choices
+    ) -> Kernel:
+        arch = self.arch
+        chip = {"copies_asynchronously": arch.copies_asynchronously, "atomic_floats": arch.atomic_floats}
+        cfg = constants("Cfg", {"threads": self.threads, **self.atom.constants(), **chip, **self.choices, **more})
+        definitions += cfg + constants("Shared", self.shared.offsets)
+        definitions += f'#include "portable/atoms/{self.atom.header}.h"\n'
+        return assemble(name, f"portable/{header}.h", params, definitions, self.threads, self.shared.size, resident)
+
+
+def why_not_power_of_two(**sizes: tuple[int, int, int]) -> str | None:
+    """Each size comes with its least and its greatest value."""
+    for name, (size, least, most) in sizes.items():
+        if not least <= size <= most or size & (size - 1):
+            return f"{name} is {size}; use a power of two from {least} to {most}"
+    return None
+
+
+def why_not_grid(blocks: int, threads: int, arch: Architecture) -> str | None:
+    """HIP counts a grid in threads, in 32 bits."""
+    most = (2**32 - 1) // threads if arch.vendor == "amd" else 2**31 - 1
+    return f"it needs {blocks} blocks, and a grid holds {most}" if blocks > most else None
+
+
+NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"

@@ -1,0 +1,31 @@
+// The OCP 8-bit floats in ordinary arithmetic, for chips with no instruction for them.
+#pragma once
+
+namespace soft_fp8 {
+
+// The fp16 whose value is 2^-8 times x's. Its subnormals line up with e4m3's.
+DEVICE f16 scaled_down(e4m3 x) {
+  u32 magnitude = x.bits & 0x7f;
+  return {u16((x.bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7))};
+}
+
+// Rounds to the nearest, ties to even, and saturates. NaN stays NaN.
+template <class T> DEVICE u32 narrow(float x) {
+  constexpr bool kE4m3 = kSame<T, e4m3>;
+  constexpr u32 kDropped = kE4m3 ? 20 : 21, kBias = kE4m3 ? 7 : 15, kLargest = kE4m3 ? 0x7e : 0x7b;
+  constexpr u32 kSmallestNormal = (128 - kBias) << 23;
+  // The last place of this number is the subnormals' spacing, so adding it rounds to them.
+  constexpr float kRounder = kE4m3 ? 16384.f : 128.f;
+  float shifted = fabsf(x) + kRounder, rounder = kRounder;
+  u32 bits, shifted_bits, rounder_bits;
+  copy_bytes(&bits, &x, 4), copy_bytes(&shifted_bits, &shifted, 4), copy_bytes(&rounder_bits, &rounder, 4);
+
+  u32 magnitude = bits & 0x7fffffff;
+  u32 normal = (magnitude - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  u32 code = magnitude < kSmallestNormal ? shifted_bits - rounder_bits : normal < kLargest ? normal : kLargest;
+  return magnitude > 0x7f800000 ? 0x7f : code | (bits >> 24 & 0x80);
+}
+
+template <class T> DEVICE u32 pack2(float low, float high) { return narrow<T>(low) | narrow<T>(high) << 8; }
+
+}  // namespace soft_fp8

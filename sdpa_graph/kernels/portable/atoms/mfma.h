@@ -1,0 +1,18 @@
+// CDNA's MFMA, 16 or 32 on a side. Before gfx950 it is half as deep as the atom, and is issued twice.
+#pragma once
+
+#include "portable/atoms/paired.h"
+
+struct Mfma {
+  static constexpr int kEdge = Cfg::kAtomEdge, kResults = kEdge * kEdge / kWaveSize, kCopies = 1;
+
+  static DEVICE int pair_of(int row) { return row; }
+
+  static DEVICE void multiply(float* d, const u32* a, const u32* b) {
+    constexpr int kWordsAtOnce = kEdge * Cfg::kAtomDepth / kWaveSize / 2;
+#pragma unroll
+    for (int w = 0; w < 4; w += kWordsAtOnce) amdgcn::mfma<Cfg::Element, kEdge, Cfg::kAtomDepth>(d, a + w, b + w);
+  }
+};
+
+using Atom = PairedAtom<Mfma>;

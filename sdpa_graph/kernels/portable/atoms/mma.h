@@ -1,0 +1,50 @@
+// NVIDIA's mma.sync, two side by side. Lines are its rows: a lane has lines g and g + 8, where g = lane / 4.
+#pragma once
+
+#include "portable/tile.h"
+
+struct Atom {
+  using T = Cfg::Element;
+  static constexpr int kLines = 16, kColumns = 16, kDepth = 16;
+  static constexpr int kLinesPerLane = 2, kPerLine = 4, kRun = 2, kLaneBits = 6;
+  static constexpr bool kUnrolls = true;
+
+  struct Lines { u32 word[4]; };
+  struct Columns { u32 word[4]; };
+
+  static DEVICE int lane_line() { return lane() / 4; }
+  static DEVICE int lane_column() { return lane() % 4 * 2; }
+  static DEVICE constexpr int offset(int e) { return e / 2 * 8 + e % 2; }
+  static DEVICE constexpr int index(int l, int e) { return e / 2 * 4 + l * 2 + e % 2; }
+
+  template <class Combine> static DEVICE float across(float x, Combine combine) {
+    x = combine(x, shuffle_xor(x, 1));
+    return combine(x, shuffle_xor(x, 2));
+  }
+
+  // The four 8 x 8 matrices of a line factor go along the lines first, and those of a column factor along the depth.
+  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at) { return load<Lines, kTransposed, !kTransposed>(at); }
+  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at) { return load<Columns, kTransposed, kTransposed>(at); }
+
+  template <class Value> static DEVICE Lines lines_of(Value value) {
+    Lines factor;
+#pragma unroll
+    for (int w = 0; w < 4; ++w) factor.word[w] = pack2<T>(value(w % 2, w / 2 * 2), value(w % 2, w / 2 * 2 + 1));
+    return factor;
+  }
+
+  static DEVICE void multiply(float* sums, const Lines& lines, const Columns& columns) {
+    ptx::mma<T>(sums, lines.word, columns.word);
+    ptx::mma<T>(sums + 4, lines.word, columns.word + 2);
+  }
+
+ private:
+  static DEVICE u32 lane() { return u32(thread_index()) % 32; }
+
+  template <class Factor, bool kTransposed, bool kDownFirst, class Tile> static DEVICE Factor load(Tile at) {
+    Tile own = kDownFirst ? at.moved(lane() % 16, lane() / 16 * 8) : at.moved(lane() % 8 + lane() / 16 * 8, lane() & 8);
+    Factor factor;
+    ptx::load_matrices<kTransposed>(factor.word, own.address(ptx::shared_address(shared_memory())));
+    return factor;
+  }
+};

@@ -1,0 +1,94 @@
+// AMD's 16-bit matrix instructions, two to an atom. Lines are the instruction's columns, so a lane has one line, and
+// its results, narrowed, are a factor of the next product.
+//
+// The two instructions take the even and the odd columns of the atom. So a lane's results come in runs of 8, and a
+// transposed factor is read in whole words, whose halves go one to each instruction.
+//
+// An Instruction has kEdge, kResults (in a lane), kCopies (lanes that hold each element of a factor), multiply(d, a, b),
+// and pair_of(row): the pair of columns that its row stands for. Result e of lane group g must stand for pair
+// 4 * kGroups * (e / 4) + 4 * g + e % 4.
+#pragma once
+
+#include "portable/tile.h"
+
+template <class Instruction> struct PairedAtom {
+  using T = Cfg::Element;
+  static constexpr int kLines = Instruction::kEdge, kColumns = 2 * kLines, kGroups = kWaveSize / kLines, kDepth = 8 * kGroups;
+  static constexpr int kLinesPerLane = 1, kPerLine = 2 * Instruction::kResults, kRun = 8, kLaneBits = 8;
+  static constexpr bool kUnrolls = true;
+  static constexpr int kWords = 4 * Instruction::kCopies;
+
+  struct Lines { u32 word[kWords]; };
+  struct Columns { Lines parity[2]; };
+
+  static DEVICE int lane_line() { return u32(thread_index()) % kLines; }
+  static DEVICE int lane_column() { return u32(thread_index()) % kWaveSize / kLines * 8; }
+  static DEVICE constexpr int offset(int e) { return e / 8 * kDepth + e % 8; }
+  static DEVICE constexpr int index(int, int e) { return e % 2 * Instruction::kResults + e / 2; }
+
+  template <class Combine> static DEVICE float across(float x, Combine combine) {
+#pragma unroll
+    for (int mask = kLines; mask < kWaveSize; mask *= 2) x = combine(x, shuffle_xor(x, mask));
+    return x;
+  }
+
+  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at) {
+    if constexpr (!kTransposed) return along_row(at.moved(lane_line(), lane_depth()));
+    Tile own = at.moved(lane_depth(), lane_line());
+    Lines factor;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w)
+      factor.word[w] = own.stepped(2 * w, 0).template as<u16>() | u32(own.stepped(2 * w + 1, 0).template as<u16>()) << 16;
+    return factor;
+  }
+
+  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at) {
+    int even = 2 * Instruction::pair_of(lane_line());
+    if constexpr (!kTransposed) {
+      Tile own = at.moved(even, lane_depth());
+      return {{along_row(own), along_row(own.stepped(1, 0))}};
+    }
+    Tile own = at.moved(lane_depth(), even);
+    Columns factor;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      u32 first = own.stepped(2 * w, 0).template as<u32>(), second = own.stepped(2 * w + 1, 0).template as<u32>();
+      factor.parity[0].word[w] = amdgcn::join_halves(first, second, false);
+      factor.parity[1].word[w] = amdgcn::join_halves(first, second, true);
+    }
+    return factor;
+  }
+
+  template <class Value> static DEVICE Lines lines_of(Value value) {
+    Lines factor;
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      u32 own = factor.word[w] = pack2<T>(value(0, 2 * w), value(0, 2 * w + 1));
+      if constexpr (Instruction::kCopies == 2) {
+        u32 other = shuffle_xor(own, 16);
+        factor.word[w] = lane_column() ? other : own;
+        factor.word[w + 4] = lane_column() ? own : other;
+      }
+    }
+    return factor;
+  }
+
+  static DEVICE void multiply(float* sums, const Lines& lines, const Columns& columns) {
+    Instruction::multiply(sums, columns.parity[0].word, lines.word);
+    Instruction::multiply(sums + Instruction::kResults, columns.parity[1].word, lines.word);
+  }
+
+ private:
+  // An instruction may order the depth otherwise, which is harmless because both factors do as here.
+  static DEVICE int lane_depth() { return Instruction::kCopies == 2 ? 0 : lane_column(); }
+
+  template <class Tile> static DEVICE Lines along_row(Tile own) {
+    Lines factor;
+#pragma unroll
+    for (int c = 0; c < Instruction::kCopies; ++c) {
+      Chunk chunk = own.stepped(0, 8 * c).template as<Chunk>();
+      copy_bytes(factor.word + 4 * c, &chunk, sizeof(chunk));
+    }
+    return factor;
+  }
+};

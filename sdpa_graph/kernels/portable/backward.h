@@ -1,0 +1,159 @@
+// dK and dV, and unless the result must be repeatable, dQ. A block owns kKeys keys of the heads that share them, keeps
+// their dK and dV in registers, and walks the queries. Scores are computed transposed, with keys as lines:
+//
+//   S = K Q^T, dP = V dO^T, dV += P dO, dK += dS Q, dQ += dS^T K (added atomically to the workspace)
+//
+// If Cfg::kSharers is 1, a wave has whole keys, and P and dS stay in its registers. Otherwise that many waves share a
+// key, splitting its queries and then its features, and trade P and dS through shared memory.
+#pragma once
+
+#include "portable/gradient_outputs.h"
+#include "portable/gradients.h"
+#include "portable/query_sums.h"
+
+template <int kColumns> using ShareOfKeys = Share<Cfg::kKeys, kColumns, kWaves / Cfg::kSharers, Cfg::kSharers, true>;
+using ScoreShare = ShareOfKeys<Cfg::kQueries>;
+using KeyShare = ShareOfKeys<Cfg::kWidthQk>;
+using ValueShare = ShareOfKeys<Cfg::kWidthV>;
+using QueryShare = Share<Cfg::kQueries, Cfg::kWidthQk, Cfg::kQueryWaves, Cfg::kFeatureWaves>;
+using ScoreTile = Tile<Cfg::Element, Cfg::kKeys, Cfg::kScoreWidth>;
+
+// The RowTerms of a tile of queries, which reach shared memory as a Copy does.
+class StagedTerms {
+  static_assert(Cfg::kQueries <= Cfg::kThreads);
+
+ public:
+  DEVICE void start(const GradientInputs& in, const Sequence& sequence, int head, int first_query) {
+    waiting = RowTerms(in, sequence, head, first_query + u32(thread_index()) % Cfg::kQueries);
+  }
+  DEVICE void land(int stage) const {
+    if (thread_index() >= Cfg::kQueries) return;
+    array(stage, 0)[thread_index()] = waiting.shift();
+    array(stage, 1)[thread_index()] = waiting.delta();
+  }
+
+  static DEVICE float shift(int stage, int e) { return read(array(stage, 0), e); }
+  static DEVICE float delta(int stage, int e) { return read(array(stage, 1), e); }
+
+ private:
+  static DEVICE float* array(int stage, int which) {
+    return reinterpret_cast<float*>(shared_memory() + Shared::kTerms) + (2 * stage + which) * Cfg::kQueries;
+  }
+  static DEVICE float read(const float* terms, int e) {
+    const float* run = terms + ScoreShare::first_column() + ScoreShare::offset(e - e % Atom::kRun);
+    return (*reinterpret_cast<const Run<float, Atom::kRun>*>(run))[e % Atom::kRun];
+  }
+
+  RowTerms waiting;
+};
+
+// P or dS, wherever it is.
+template <class S> DEVICE auto factor_of(const typename S::Values& values, ScoreTile tile) {
+  if constexpr (Cfg::kSharers == 1) return InResults<S>{values};
+  else return rows_of(tile);
+}
+
+struct KeyBlock {
+  const BackwardParams& p;
+  const Sequence sequence;
+  const int first_key, slice;
+  const QuerySums sums{p.inputs.attention, p.sums, sequence, slice};
+  ScoreGradients<ScoreShare> gradients{p.inputs};
+  KeyShare::Values dk = {};
+  ValueShare::Values dv = {};
+
+  DEVICE void add_head(int head) {
+    const AttentionArgs& a = p.inputs.attention;
+    const Band band(a, sequence);
+    const auto queries = walk<Cfg::kQueries>(tiles_of<Cfg::kQueries>(band.queries({first_key, first_key + Cfg::kKeys})),
+                                             [&](int query) { return block_is_kept(a, sequence.batch, head, query, first_key); });
+    int query = queries.first();
+    if (query == kNoTile) return;
+
+    constexpr bool kSliced = Cfg::kSlices > 1;
+    InputTiles tiles(p.inputs, sequence, head);
+    StagedTerms terms;
+    auto start = [&](int first, int stage) {
+      if (first == kNoTile) first = sequence.len_q;  // copying nothing, with no branch, lets this mix with the products
+      if (!kSliced) tiles.q.start(first, 0, stage), tiles.d_o.start(first, 0, stage);
+      terms.start(p.inputs, sequence, head, first);
+    };
+    sync_block();  // all waves are done with the previous head
+    if (!Cfg::kHeld && tiles.q.kDirect) start(query, 0);
+    if (!kSliced) tiles.k.start(first_key), tiles.v.start(first_key), tiles.k.land(), tiles.v.land();
+    if (Cfg::kHeld) sync_block();
+    const Resident<ScoreShare, ValueTile, Cfg::kHeld> v_lines{ValueTile(Shared::kV)};
+    if (Cfg::kHeld) sync_block();  // Q and dO overwrite V's tile
+    if (Cfg::kHeld || !tiles.q.kDirect) start(query, 0);
+
+    Place<ScoreShare> place = place_of<ScoreShare>(sequence.batch, head, first_key);
+    const Dropout<ScoreShare> dropout(a, place);
+    // With one stage, a direct copy must wait until the products are done with Q and dO.
+    constexpr bool kStartsEarly = Cfg::kStages == 2 || !tiles.q.kDirect;
+    // Where dQ is not needed to cover that copy, it goes first, and its atomics drain behind the other two products.
+    constexpr bool kQueriesFirst = Cfg::kSharers > 1 && Cfg::kStages == 2;
+    int stage = 0;
+    do {
+      const int next = queries.after(query), next_stage = stage ^ (Cfg::kStages - 1);
+      const auto q_tile = QueryTile(Shared::kQ).stage(stage);
+      const auto do_tile = OutputGradientTile(Shared::kDo).stage(stage);
+      ScoreShare::Values s = {}, dp = {};
+      terms.land(stage);
+      if constexpr (kSliced) {
+        tiles.load_and_multiply<ScoreShare>(s, dp, query, first_key, slice);
+        if (kStartsEarly) start(next, next_stage);
+      } else {
+        tiles.q.land(), tiles.d_o.land();
+        sync_block();  // Q and dO have arrived, and all waves are done with the previous P and dS
+        multiply<ScoreShare, Cfg::kWidthQk>(s, rows_of(KeyTile(Shared::kK)), rows_of(q_tile));
+        if (kStartsEarly) start(next, next_stage);
+        multiply<ScoreShare, Cfg::kWidthV>(dp, v_lines, rows_of(do_tile));
+      }
+      place.first = query + ScoreShare::first_column();
+      gradients.apply(s, dp, sequence, place, band.cuts({query, query + Cfg::kQueries}, {first_key, first_key + Cfg::kKeys}), dropout,
+                      [&](int, int e) { return terms.shift(stage, e); }, [&](int, int e) { return terms.delta(stage, e); });
+
+      const ScoreTile p_tile(Shared::kP), ds_tile(Shared::kDs);
+      if (Cfg::kSharers > 1) store_tile<ScoreShare>(p_tile, s);
+      if (Cfg::kSharers > 1 || Cfg::kAddsQueries) store_tile<ScoreShare>(ds_tile, dp);
+      if (Cfg::kSharers > 1) sync_block();
+      if (kQueriesFirst) add_to_queries(head, query);
+      multiply<ValueShare, Cfg::kQueries>(dv, factor_of<ScoreShare>(s, p_tile), columns_of(do_tile));
+      multiply<KeyShare, Cfg::kQueries>(dk, factor_of<ScoreShare>(dp, ds_tile), columns_of(q_tile));
+      if (Cfg::kStages == 1 || (Cfg::kSharers == 1 && Cfg::kAddsQueries)) sync_block();  // Q and dO are free, and dS is whole
+      if (!kStartsEarly) start(next, next_stage);
+      if (!kQueriesFirst) add_to_queries(head, query);
+      query = next, stage = next_stage;
+    } while (query != kNoTile);
+    if (!kSliced && tiles.q.kDirect) tiles.q.land();
+  }
+
+  DEVICE void add_to_queries(int head, int query) const {
+    if (!Cfg::kAddsQueries || !QueryShare::takes_part()) return;
+    QueryShare::Values dq = {};
+    multiply<QueryShare, Cfg::kKeys>(dq, columns_of(ScoreTile(Shared::kDs)), columns_of(KeyTile(Shared::kK)));
+    sums.add<QueryShare>(head, query, dq);
+  }
+};
+
+DEVICE void run(const BackwardParams& p) {
+  const AttentionArgs& a = p.inputs.attention;
+  Work work(p.schedule);
+  const int slice = work.take(Cfg::kSlices), first_head = work.take(u32(a.heads) / p.block_heads) * p.block_heads;
+  const int tile = Features::kRightBound ? work.rank : p.schedule.tiles - 1 - work.rank;
+  KeyBlock block{p, sequence_of(a, work.unit), tile * Cfg::kKeys, slice};
+  const Sequence& s = block.sequence;
+  wait_for_previous_kernel();
+
+  // K and V may have different groups of heads, so each is stored when its own ends.
+  for (int head = first_head; head < first_head + p.block_heads; ++head) {
+    block.add_head(head);
+    if ((head + 1) % p.k_heads == 0)
+      store_gradient<KeyShare, Cfg::KeyGradient>(p.d_k, {s.batch, head / p.k_heads, s.len_kv, a.seq_kv, Features::kDimQk}, block.first_key,
+                                                 slice * Cfg::kWidthQk, block.dk, score_product_scale(p.inputs, a.fp8.descale_q));
+    if ((head + 1) % p.v_heads == 0)
+      store_gradient<ValueShare, Cfg::ValueGradient>(p.d_v, {s.batch, head / p.v_heads, s.len_kv, a.seq_kv, Features::kDimV}, block.first_key,
+                                                     slice * Cfg::kWidthV, block.dv, value_product_scale(p.inputs));
+  }
+  if (Features::kFp8) raise_amax(p.amax_dp, block.gradients.amax);
+}

@@ -1,0 +1,120 @@
+// Brings part of a matrix from global memory to a tile, while the block computes.
+//
+// A source has `rows` and `columns`, past which the tile gets zeros and nothing is read, and these:
+//
+//   Stored, kChunked       the type in memory, and whether rows are contiguous runs of aligned chunks
+//   start_of(row)          the bytes from `origin` to a row
+//   column_stride
+//   kTransforms, value(stored, row, column)     what the tile gets for an element, if that is more than a conversion
+#pragma once
+
+#include "common/tensor.h"
+#include "portable/tile.h"
+
+template <class T, bool kWholeChunks> struct StridedRows {
+  using Stored = T;
+  static constexpr bool kChunked = kWholeChunks, kTransforms = false;
+  const T* origin;
+  i64 row_stride, column_stride;
+  int rows, columns;
+
+  DEVICE i64 start_of(u32 row) const { return row * (row_stride * i64(sizeof(T))); }
+  DEVICE float value(T stored, int, int) const { return to_float(stored); }
+};
+
+// The whole block calls `start`, then `land`, then a barrier. Where kDirect, the tile is written from `start` on.
+// Otherwise the data waits in registers, and only `land` writes the tile.
+template <class Tile, class Source> class Copy {
+  using T = typename Tile::Element;
+  using Stored = typename Source::Stored;
+  static constexpr bool kVerbatim = kSame<T, Stored> && !Source::kTransforms;
+  static constexpr int kRun = kPerChunk<T>, kPanelColumns = Tile::kPanelBytes / sizeof(T);
+  static constexpr int kPanels = Tile::kColumns / kPanelColumns, kAcross = kPanelColumns / kRun;
+  static constexpr int kDown = Cfg::kThreads / kAcross, kPasses = (Tile::kRows + kDown - 1) / kDown;
+
+ public:
+  static constexpr bool kDirect = Cfg::kCopiesAsynchronously && Source::kChunked && kVerbatim;
+
+  DEVICE Copy(Tile to, Source from) : tile(to), source(from) {}
+
+  DEVICE void start(int row, int column = 0, int stage = 0) {
+    first_row = row, first_column = column, tile_stage = stage;
+    if constexpr (Source::kChunked) {
+      if (!takes_part()) return;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Stored* from = row_at(pass, first_column + own_column());
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) fetch(pass, panel, from + panel * kPanelColumns);
+      }
+    }
+  }
+
+  DEVICE void land() {
+    if (!takes_part()) return;
+    if constexpr (kDirect) {
+#ifndef SDPA_AMD
+      ptx::copy_async_commit();
+      ptx::copy_async_wait<0>();
+#endif
+    } else if constexpr (Source::kChunked) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass)
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          if constexpr (kVerbatim) place(pass, panel).template as<Run<T, kRun>>() = waiting[pass][panel];
+          else convert(pass, panel, [&](int i) { return waiting[pass][panel][i]; });
+        }
+    } else {
+#pragma unroll 1
+      for (int n = 0; n < kPasses * kPanels; ++n) {
+        int pass = n / kPanels, panel = n % kPanels;
+        const Stored* from = row_at(pass, 0);
+        convert(pass, panel, [&](int i) { return from[(column_of(panel) + i) * source.column_stride]; });
+      }
+    }
+  }
+
+ private:
+  static DEVICE int own_row() { return u32(thread_index()) / kAcross; }
+  static DEVICE int own_column() { return u32(thread_index()) % kAcross * kRun; }
+  static DEVICE bool takes_part() { return kDown <= Tile::kRows || own_row() < Tile::kRows; }
+
+  DEVICE const Stored* row_at(int pass, u32 column) const {
+    const char* top = reinterpret_cast<const char*>(source.origin + column);
+    return reinterpret_cast<const Stored*>(top + opaque(source.start_of(first_row + pass * kDown + own_row())));
+  }
+  DEVICE int column_of(int panel) const { return first_column + panel * kPanelColumns + own_column(); }
+  DEVICE Tile place(int pass, int panel) const {
+    return tile.stage(tile_stage).moved(own_row(), own_column()).stepped(pass * kDown, panel * kPanelColumns);
+  }
+  // Whether element i of this thread's run exists. The middle term is a constant wherever the width is.
+  DEVICE bool exists(int pass, int panel, int i = 0) const {
+    return own_row() + pass * kDown < source.rows - first_row &&
+           (first_column + (panel + 1) * kPanelColumns <= source.columns || column_of(panel) + i < source.columns);
+  }
+
+  DEVICE void fetch(int pass, int panel, const Stored* from) {
+    if constexpr (kDirect) {
+#ifndef SDPA_AMD
+      ptx::copy_async(place(pass, panel).address(ptx::shared_address(shared_memory())), from, exists(pass, panel));
+#endif
+    } else {
+      waiting[pass][panel] = {};
+      if (exists(pass, panel)) waiting[pass][panel] = *reinterpret_cast<const Run<Stored, kRun>*>(from);
+    }
+  }
+
+  template <class Element> DEVICE void convert(int pass, int panel, Element element) {
+    int row = first_row + pass * kDown + own_row();
+    place(pass, panel).template as<Run<T, kRun>>() = narrow<T, kRun>([&](int i) {
+      bool known = Source::kChunked && !Source::kTransforms;  // what does not exist was fetched as zeros
+      return known || exists(pass, panel, i) ? source.value(element(i), row, column_of(panel) + i) : 0.f;
+    });
+  }
+
+  Tile tile;
+  Source source;
+  int first_row, first_column, tile_stage;
+  Run<Stored, kRun> waiting[kDirect || !Source::kChunked ? 1 : kPasses][kPanels];
+};

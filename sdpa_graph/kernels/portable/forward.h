@@ -1,0 +1,155 @@
+// O = softmax(scores(Q K^T)) V. A block owns kQueries rows and walks the keys. Each wave keeps the output, the softmax's
+// state and P of its own rows in registers. K and V have one buffer each, which is refilled while the other is in use.
+//
+// With Cfg::kDecodes, the rows are the queries of several heads that share K and V, and blocks may split the keys.
+#pragma once
+
+#include "common/forward_rows.h"
+#include "portable/attention.h"
+
+using Stored = Features::Element;
+using ScoreShare = Share<Cfg::kQueries, Cfg::kKeys, kWaves, 1, false, !Cfg::kDecodes>;
+using OutputShare = Share<Cfg::kQueries, Cfg::kWidthV, kWaves>;
+
+// Row r is query r / heads of head r % heads.
+struct PackedRows : TokenRows<Stored> {
+  u32 heads;
+  i64 head_stride;
+
+  DEVICE i64 start_of(u32 row) const { return (row / heads * row_stride + row % heads * head_stride) * sizeof(Stored); }
+};
+
+struct PagedRows : TokenRows<Stored> {
+  PageTable table;
+  u32 page_size;
+  i64 page_stride;
+
+  DEVICE i64 start_of(u32 row) const {
+    u32 token = lesser<u32>(row, rows - 1);
+    return (table.page(token / page_size) * page_stride + token % page_size * row_stride) * sizeof(Stored);
+  }
+};
+
+DEVICE auto query_rows(const ForwardParams& p, const Sequence& sequence, int head, int heads) {
+  auto rows = token_rows<Stored>(p.q, sequence.batch, head, sequence.len_q * heads, Features::kDimQk);
+  if constexpr (Cfg::kDecodes) return PackedRows{rows, u32(heads), p.q.stride[1]};
+  else return rows;
+}
+
+template <bool kPaged> DEVICE auto key_rows(const TensorArg& t, const PagesArg& pages, const Sequence& sequence, int head, int dim) {
+  auto rows = token_rows<Stored>(t, kPaged ? 0 : sequence.batch, head, sequence.len_kv, dim);
+  if constexpr (kPaged) return PagedRows{rows, PageTable(pages, sequence.batch), u32(pages.page_size), t.stride[0]};
+  else return rows;
+}
+
+// An equal part of the tiles.
+DEVICE Range split_of(Range tiles, int split, int splits) {
+  int each = ceil_div(tiles.end - tiles.begin, splits), begin = tiles.begin + split * each;
+  return {lesser(begin, tiles.end), lesser(begin + each, tiles.end)};
+}
+
+template <class Totals>
+DEVICE void store_split(const ForwardParams& p, const Sequence& sequence, const Place<ScoreShare>& place, int split, int slice,
+                        const OutputShare::Values& out, Totals total_of) {
+#pragma unroll
+  for (int l = 0; l < OutputShare::kLines; ++l) {
+    bool live = place.line[l] < sequence.len_q;
+    PartialRow partial(p.attention, p.splits, sequence.batch, place.head[l], place.line[l], split);
+    RowTotal total = total_of(l);
+    if (live && slice == 0 && Atom::lane_column() == 0) *partial.total = total;
+    store_line<OutputShare, Features::kDimV % 4 == 0>(live ? partial.output + slice * Cfg::kWidthV : nullptr,
+                                                      Features::kDimV - slice * Cfg::kWidthV, 1,
+                                                      [&](int e) { return out[OutputShare::index(l, e)]; });
+  }
+}
+
+template <class Totals>
+DEVICE void store_output(const ForwardParams& p, const Sequence& sequence, const Place<ScoreShare>& place, int slice,
+                         OutputShare::Values& out, Totals total_of) {
+  const AttentionArgs& a = p.attention;
+  OutputScale scale(a, p.rows);
+  float amax_s = 0.f, amax_o = 0.f;
+#pragma unroll
+  for (int l = 0; l < OutputShare::kLines; ++l) {
+    int head = place.head[l], query = place.line[l];
+    float normaliser = finish_row(a, p.rows, sequence, head, query, total_of(l), slice == 0 && Atom::lane_column() == 0);
+    float factor = normaliser * scale.value;
+    amax_s = fmaxf(amax_s, normaliser);
+#pragma unroll
+    for (int e = 0; e < OutputShare::kPerLine; ++e) amax_o = fmaxf(amax_o, fabsf(out[OutputShare::index(l, e)] *= factor));
+    auto* row = row_of<Cfg::Output>(p.o, sequence.batch, head, query) + slice * Cfg::kWidthV * p.o.stride[3];
+    store_line<OutputShare, Cfg::kChunkedOutputs>(query < stored_rows(p.o, sequence.len_q, a.seq_q) ? row : nullptr,
+                                                  Features::kDimV - slice * Cfg::kWidthV, p.o.stride[3],
+                                                  [&](int e) { return out[OutputShare::index(l, e)] * scale.storage; });
+  }
+  if (Features::kFp8) raise_amax(p.rows.amax_s, amax_s), raise_amax(p.rows.amax_o, amax_o);
+}
+
+DEVICE void run(const ForwardParams& p) {
+  const AttentionArgs& a = p.attention;
+  const int heads = Cfg::kDecodes ? p.packed_heads : 1, splits = Cfg::kDecodes ? p.splits.count : 1;
+  Work work(p.schedule);
+  const int slice = work.take(Cfg::kSlices), head = work.take(u32(a.heads) / heads) * heads, split = work.take(splits);
+  const int first_row = (Features::kRightBound ? p.schedule.tiles - 1 - work.rank : work.rank) * Cfg::kQueries;
+  const Sequence sequence = sequence_of(a, work.unit);
+  const Band band(a, sequence);
+
+  Place<ScoreShare> place = place_of<ScoreShare>(sequence.batch, head, first_row);
+#pragma unroll
+  for (int l = 0; l < ScoreShare::kLines; ++l) place.head[l] += u32(place.line[l]) % heads, place.line[l] = u32(place.line[l]) / heads;
+
+  const Range queries{int(u32(first_row) / heads), ceil_div(first_row + Cfg::kQueries, heads)};
+  const auto keys = walk<Cfg::kKeys>(split_of(tiles_of<Cfg::kKeys>(band.keys(queries)), split, splits),
+                                     [&](int key) { return block_is_kept(a, sequence.batch, head, queries.begin, key); });
+  const ScoreFunction score(a);
+  Softmax<ScoreShare> softmax;
+  softmax.reset();
+  OutputShare::Values out = {};
+
+  if (int key = keys.first(); key != kNoTile) {
+    const QueryTile q_tile(Shared::kQ);
+    const KeyTile k_tile(Shared::kK);
+    const ValueTile v_tile(Shared::kV);
+    Copy q(q_tile, query_rows(p, sequence, head, heads));
+    Copy k(k_tile, key_rows<Features::kPagedK>(p.k, a.k_pages, sequence, head / a.k_group, Features::kDimQk));
+    Copy v(v_tile, key_rows<Features::kPagedV>(p.v, a.v_pages, sequence, head / a.v_group, Features::kDimV));
+    q.start(first_row), k.start(key);
+    const Dropout<ScoreShare> dropout(a, place);
+    if (Cfg::kSlices == 1) q.land();
+    if (Cfg::kHeld) sync_block();
+    const Resident<ScoreShare, QueryTile, Cfg::kHeld> q_lines(q_tile);  // if held, V overwrites the tile
+
+    do {
+      ScoreShare::Values s = {};
+#pragma unroll 1
+      for (int part = 0; part < Cfg::kSlices; ++part) {
+        if (part > 0) sync_block(), q.start(first_row, part * Cfg::kWidthQk), k.start(key, part * Cfg::kWidthQk);
+        if (Cfg::kSlices > 1) q.land();
+        k.land();
+        sync_block();  // K has arrived, and all waves are done with V
+        if (part == Cfg::kSlices - 1) v.start(key, slice * Cfg::kWidthV);
+        multiply<ScoreShare, Cfg::kWidthQk>(s, q_lines, rows_of(k_tile));
+      }
+      place.first = key + ScoreShare::first_column();
+      score.apply<ScoreShare>(s, sequence, place);
+      if (band.cuts(queries, {key, key + Cfg::kKeys})) band.apply<ScoreShare>(s, place);
+
+      v.land();
+      sync_block();  // V has arrived, and all waves are done with K
+      key = keys.after(key);
+      if (key != kNoTile) {
+        if (Cfg::kSlices > 1) q.start(first_row);
+        k.start(key);
+      }
+
+      if (softmax.follow(s, score.unit())) OutputShare::for_each([&](int l, int, int i) { out[i] *= softmax.rescale[l]; });
+      softmax.exponentiate(s, score.unit());
+      dropout.apply(a, s, place);
+      multiply<OutputShare, Cfg::kKeys>(out, InResults<ScoreShare>{s}, columns_of(v_tile));
+    } while (key != kNoTile);
+  }
+
+  auto total_of = [&](int l) { return softmax.total(l, score.unit()); };
+  if (splits > 1) store_split(p, sequence, place, split, slice, out, total_of);
+  else store_output(p, sequence, place, slice, out, total_of);
+}

@@ -1,0 +1,133 @@
+// From tiles of Q, K, V and dO to P and the scores' gradients: the step that every backward kernel repeats.
+#pragma once
+
+#include "common/backward_rows.h"
+#include "portable/attention.h"
+
+using OutputGradientTile = Tile<Cfg::Element, Cfg::kQueries, Cfg::kWidthV>;
+
+// One head's four inputs, on their way to shared memory.
+struct InputTiles {
+  using Stored = Features::Element;
+  Copy<QueryTile, TokenRows<Stored>> q;
+  Copy<KeyTile, TokenRows<Stored>> k;
+  Copy<ValueTile, TokenRows<Stored>> v;
+  Copy<OutputGradientTile, TokenRows<Cfg::OutputGradient>> d_o;
+
+  DEVICE InputTiles(const GradientInputs& in, const Sequence& s, int head)
+      : q(QueryTile(Shared::kQ), token_rows<Stored>(in.q, s.batch, head, s.len_q, Features::kDimQk)),
+        k(KeyTile(Shared::kK), token_rows<Stored>(in.k, s.batch, head / in.attention.k_group, s.len_kv, Features::kDimQk)),
+        v(ValueTile(Shared::kV), token_rows<Stored>(in.v, s.batch, head / in.attention.v_group, s.len_kv, Features::kDimV)),
+        d_o(OutputGradientTile(Shared::kDo), token_rows<Cfg::OutputGradient>(in.d_o, s.batch, head, s.len_q, Features::kDimV)) {}
+
+  // Loads every slice of all four in turn, and sums the products S and dP. Slice `last` stays in the tiles.
+  template <class S> DEVICE void load_and_multiply(Scores<S>& s, Scores<S>& dp, int query, int key, int last) {
+#pragma unroll 1
+    for (int n = 1; n <= Cfg::kSlices; ++n) {
+      int slice = u32(last + n) % Cfg::kSlices;
+      sync_block();  // all waves are done with the tiles
+      q.start(query, slice * Cfg::kWidthQk), k.start(key, slice * Cfg::kWidthQk);
+      q.land(), k.land();
+      d_o.start(query, slice * Cfg::kWidthV), v.start(key, slice * Cfg::kWidthV);
+      sync_block();
+      multiply_either_way<S, Cfg::kWidthQk>(s, QueryTile(Shared::kQ), KeyTile(Shared::kK));
+      d_o.land(), v.land();
+      sync_block();
+      multiply_either_way<S, Cfg::kWidthV>(dp, OutputGradientTile(Shared::kDo), ValueTile(Shared::kV));
+    }
+  }
+
+ private:
+  template <class S, int kDepth, class Queries, class Keys> static DEVICE void multiply_either_way(Scores<S>& sums, Queries queries, Keys keys) {
+    if constexpr (S::kKeyLines) multiply<S, kDepth>(sums, rows_of(keys), rows_of(queries));
+    else multiply<S, kDepth>(sums, rows_of(queries), rows_of(keys));
+  }
+};
+
+// What a query's scores need of it. A padded query gets a P and a dS of 0. The sequence must not be empty.
+class RowTerms {
+ public:
+  RowTerms() = default;
+  DEVICE RowTerms(const GradientInputs& in, const Sequence& sequence, int head, int query) : live(query < sequence.len_q) {
+    u32 row = lesser(query, sequence.len_q - 1);
+    stats = row_of<float>(in.attention.stats, sequence.batch, head, 0)[row * in.attention.stats.stride[2]];
+    row_sum = delta_of(in.attention, in.deltas, sequence.batch, head, 0)[row];
+  }
+
+  DEVICE float shift() const { return live ? exponent_shift(stats) : infinity(); }
+  DEVICE float delta() const { return live ? row_sum : 0.f; }
+
+ private:
+  bool live;
+  float stats, row_sum;
+};
+
+// The arithmetic between the products. FP8 values are rounded to their 8-bit types, then multiplied as fp16.
+template <class S> class ScoreGradients {
+ public:
+  DEVICE explicit ScoreGradients(const GradientInputs& inputs) : in(inputs), a(inputs.attention), score(a) {
+    dp_scale = dropout_scale(a);
+    if (!Features::kFp8) return;
+    p_to_storage = dropout_scale(a) * as_float(a.fp8.scale_s);
+    dp_scale *= as_float(in.descale_do) * as_float(a.fp8.descale_v);
+    ds_to_storage = as_float(in.scale_dp);
+  }
+
+  // Turns Q K^T into the P that multiplied V, and dO V^T into the gradient of Q K^T, or with kOfBias of the final
+  // scores. `shift` and `delta` are as in common/backward_rows.h, and `cut` says whether the band cuts the tile.
+  template <bool kOfBias = false, class Shift, class Delta>
+  DEVICE void apply(Scores<S>& s, Scores<S>& dp, const Sequence& sequence, const Place<S>& place, bool cut,
+                    const Dropout<S>& dropout, Shift shift, Delta delta) {
+    Scores<S> p, products;
+    for_each_score<S>([&](int, int, int i) { p[i] = products[i] = s[i]; });
+    score.apply<S>(p, sequence, place);
+    if (cut) Band(a, sequence).apply<S>(p, place);
+    to_probabilities<S>(p, score.unit(), shift);
+    for_each_score<S>([&](int, int, int i) { s[i] = p[i]; });
+    dropout.apply(a, s, place);
+    to_score_gradients<S>(dp, p, s, dp_scale, delta);
+    if (!kOfBias) score.backpropagate<S>(dp, products, p, place);
+    if constexpr (Features::kFp8) {
+      for_each_score<S>([&](int, int, int i) {
+        float ds = dp[i] * score.attn_scale;
+        amax = fmaxf(amax, fabsf(ds));
+        s[i] = to_float(from_float<Features::Element>(s[i] * p_to_storage));
+        dp[i] = to_float(from_float<Cfg::OutputGradient>(ds * ds_to_storage));
+      });
+    }
+  }
+
+  float amax = 0.f;  // of dS, in FP8
+
+ private:
+  const GradientInputs& in;
+  const AttentionArgs& a;
+  const ScoreFunction score;
+  float dp_scale, p_to_storage, ds_to_storage;
+};
+
+// The same step for kernels whose lines are queries, so that a thread keeps its rows' terms in registers.
+template <class S> class QueryLines {
+ public:
+  DEVICE QueryLines(const GradientInputs& in, const Sequence& s, int head, int first_query)
+      : sequence(s), band(in.attention, s), queries{first_query, first_query + Cfg::kQueries},
+        place(place_of<S>(s.batch, head, first_query)), dropout(in.attention, place) {
+#pragma unroll
+    for (int l = 0; l < S::kLines; ++l) terms[l] = RowTerms(in, s, head, place.line[l]);
+  }
+
+  template <bool kOfBias> DEVICE void apply(ScoreGradients<S>& gradients, Scores<S>& s, Scores<S>& dp, int first_key) {
+    place.first = first_key + S::first_column();
+    gradients.template apply<kOfBias>(
+        s, dp, sequence, place, band.cuts(queries, {first_key, first_key + Cfg::kKeys}), dropout,
+        [&](int l, int) { return terms[l].shift(); }, [&](int l, int) { return terms[l].delta(); });
+  }
+
+ private:
+  const Sequence sequence;
+  const Band band;
+  const Range queries;
+  Place<S> place;
+  const Dropout<S> dropout;
+  RowTerms terms[S::kLines];
+};

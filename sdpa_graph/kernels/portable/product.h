@@ -1,0 +1,140 @@
+// Matrix products over an atom: result[line][column] += sum over the depth of lines[line] * columns[column].
+//
+// One header of atoms/ is included before this one. Its Atom is a kLines x kColumns result, kDepth deep, of one wave:
+//
+//   kLinesPerLane, lane_line()               a lane's lines are lane_line() + 8 * l
+//   kPerLine, lane_column(), offset(e)       and its columns lane_column() + offset(e), in runs of kRun
+//   index(l, e), kLaneBits                   as in common/fragment.h
+//   across(x, combine)                       reduces over the lanes that share a line
+//   lines<kTransposed>(tile), columns<kTransposed>(tile)     read a factor whose depth goes along the tile's rows,
+//                                                            or if kTransposed down them
+//   lines_of(value)                          makes a factor of a lane's results value(l, e), over kDepth columns
+//   multiply(sums, lines, columns)
+//   kUnrolls                                 whether a loop over the depth is short enough to unroll
+#pragma once
+
+#include "portable/tile.h"
+
+constexpr int kWaves = Cfg::kThreads / kWaveSize;
+constexpr int kAtomResults = Atom::kLinesPerLane * Atom::kPerLine;
+
+DEVICE u32 wave_index() {
+#ifdef SDPA_AMD
+  return amdgcn::uniform(u32(thread_index()) / kWaveSize);
+#else
+  return u32(thread_index()) / kWaveSize;
+#endif
+}
+
+// A thread's share of a kRows x kColumns result, in the form of common/fragment.h's Layout. The waves make a grid:
+// each has a range of lines, and every kColumnWaves-th atom along them.
+template <int kRows, int kColumns, int kLineWaves, int kColumnWaves = 1, bool kLinesAreKeys = false, bool kLinesAreTokens = true>
+struct Share {
+  static constexpr int kWaveLines = kRows / kLineWaves, kColumnStep = kColumnWaves * Atom::kColumns;
+  static constexpr int kDown = kWaveLines / Atom::kLines, kAcross = kColumns / kColumnStep;
+  static_assert(kDown * Atom::kLines * kLineWaves == kRows && kAcross * kColumnStep == kColumns);
+
+  static constexpr int kLines = kDown * Atom::kLinesPerLane, kPerLine = kAcross * Atom::kPerLine, kLaneBits = Atom::kLaneBits;
+  static constexpr bool kKeyLines = kLinesAreKeys, kPairedLines = kLinesAreTokens && Atom::kLinesPerLane == 2;
+  using Values = float[kLines * kPerLine];
+
+  static DEVICE bool takes_part() { return kLineWaves * kColumnWaves == kWaves || wave_index() < kLineWaves * kColumnWaves; }
+  static DEVICE int wave_line() { return wave_index() % kLineWaves * kWaveLines; }
+  static DEVICE int wave_column() { return wave_index() / kLineWaves % kColumnWaves * Atom::kColumns; }
+
+  // A thread's lines are first_line() + line_offset(l), and its columns first_column() + offset(e).
+  static DEVICE int first_line() { return wave_line() + Atom::lane_line(); }
+  static DEVICE int first_column() { return wave_column() + Atom::lane_column(); }
+  static DEVICE constexpr int line_offset(int l) { return l / Atom::kLinesPerLane * Atom::kLines + l % Atom::kLinesPerLane * 8; }
+  static DEVICE constexpr int offset(int e) { return e / Atom::kPerLine * kColumnStep + Atom::offset(e % Atom::kPerLine); }
+  static DEVICE constexpr int atom_index(int down, int across) { return (down * kAcross + across) * kAtomResults; }
+  static DEVICE constexpr int index(int l, int e) {
+    return atom_index(l / Atom::kLinesPerLane, e / Atom::kPerLine) + Atom::index(l % Atom::kLinesPerLane, e % Atom::kPerLine);
+  }
+
+  static DEVICE float max_across(float x) { return Atom::across(x, [](float a, float b) { return fmaxf(a, b); }); }
+  static DEVICE float sum_across(float x) { return Atom::across(x, [](float a, float b) { return a + b; }); }
+
+  // Calls f(l, e, register index) for each of the thread's results.
+  template <class F> static DEVICE void for_each(F f) {
+#pragma unroll
+    for (int l = 0; l < kLines; ++l)
+#pragma unroll
+      for (int e = 0; e < kPerLine; ++e) f(l, e, index(l, e));
+  }
+};
+
+// A factor in shared memory. A line or a column is a row of the tile, or if kTransposed a column of it.
+template <class Tile, bool kTransposed> struct InTile {
+  static constexpr bool kInRegisters = false;
+  Tile tile;
+
+  template <class S> DEVICE Atom::Lines lines(int down, int step) const {
+    return Atom::lines<kTransposed>(at(S::wave_line(), down * Atom::kLines, step));
+  }
+  template <class S> DEVICE Atom::Columns columns(int across, int step) const {
+    return Atom::columns<kTransposed>(at(S::wave_column(), across * S::kColumnStep, step));
+  }
+
+ private:
+  DEVICE Tile at(int wave, int atom, int step) const {
+    int depth = step * Atom::kDepth;
+    return kTransposed ? tile.moved(0, wave).stepped(depth, atom) : tile.moved(wave, 0).stepped(atom, depth);
+  }
+};
+template <class Tile> DEVICE InTile<Tile, false> rows_of(Tile tile) { return {tile}; }
+template <class Tile> DEVICE InTile<Tile, true> columns_of(Tile tile) { return {tile}; }
+
+// The lines of an earlier result, which never leave the wave's registers.
+template <class Earlier> struct InResults {
+  static constexpr bool kInRegisters = true;
+  static_assert(Earlier::kColumnStep == Atom::kColumns);
+  const typename Earlier::Values& values;
+
+  template <class> DEVICE Atom::Lines lines(int down, int step) const {
+    constexpr int kPerStep = Atom::kPerLine * Atom::kDepth / Atom::kColumns;
+    return Atom::lines_of([&](int l, int e) { return values[Earlier::index(down * Atom::kLinesPerLane + l, step * kPerStep + e)]; });
+  }
+};
+
+// A wave's rows of a tile, which serve many products. If kHeld they are read once, and the tile is then free.
+template <class S, class Tile, bool kHeld> class Resident {
+  static constexpr int kSteps = Tile::kColumns / Atom::kDepth;
+
+ public:
+  static constexpr bool kInRegisters = kHeld;
+
+  DEVICE explicit Resident(Tile tile) : source{tile} {
+    if constexpr (kHeld) {
+#pragma unroll
+      for (int n = 0; n < S::kDown * kSteps; ++n) held[n] = source.template lines<S>(n / kSteps, n % kSteps);
+    }
+  }
+
+  template <class> DEVICE Atom::Lines lines(int down, int step) const {
+    if constexpr (kHeld) return held[down * kSteps + step];
+    else return source.template lines<S>(down, step);
+  }
+
+ private:
+  InTile<Tile, false> source;
+  Atom::Lines held[kHeld ? S::kDown * kSteps : 1];
+};
+
+template <class S, int kDepth, class LineFactor, class ColumnFactor>
+DEVICE void multiply(typename S::Values& sums, const LineFactor& line_factor, const ColumnFactor& column_factor) {
+  static_assert(kDepth % Atom::kDepth == 0);
+  constexpr int kSteps = kDepth / Atom::kDepth, kUnrolled = Atom::kUnrolls || LineFactor::kInRegisters ? kSteps : 1;
+#pragma unroll kUnrolled
+  for (int step = 0; step < kSteps; ++step) {
+    Atom::Lines lines[S::kDown];
+#pragma unroll
+    for (int down = 0; down < S::kDown; ++down) lines[down] = line_factor.template lines<S>(down, step);
+#pragma unroll
+    for (int across = 0; across < S::kAcross; ++across) {
+      Atom::Columns columns = column_factor.template columns<S>(across, step);
+#pragma unroll
+      for (int down = 0; down < S::kDown; ++down) Atom::multiply(sums + S::atom_index(down, across), lines[down], columns);
+    }
+  }
+}

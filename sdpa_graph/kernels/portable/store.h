@@ -1,0 +1,57 @@
+// Writes a block's share of results, rounded, to a tile or to global memory.
+#pragma once
+
+#include "common/tensor.h"
+#include "portable/product.h"
+
+template <class S, class Tile> DEVICE void store_tile(Tile tile, const typename S::Values& values) {
+  using T = typename Tile::Element;
+  Tile own = tile.moved(S::first_line(), S::first_column());
+#pragma unroll
+  for (int l = 0; l < S::kLines; ++l)
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; e += Atom::kRun)
+      own.stepped(S::line_offset(l), S::offset(e)).template as<Run<T, Atom::kRun>>() =
+          narrow<T, Atom::kRun>([&](int i) { return values[S::index(l, e + i)]; });
+}
+
+// Writes value(e) to column e of one of a thread's lines, for the columns below `columns`. `row` is null for a line
+// that is not stored. kChunked is as in copy.h. The whole wave calls this together.
+template <class S, bool kChunked, class T, class Value>
+DEVICE void store_line(T* row, int columns, i64 column_stride, Value value) {
+  constexpr int kRun = Atom::kRun < kPerChunk<T> ? Atom::kRun : kPerChunk<T>;
+  constexpr bool kFloats = kSame<T, float> || kNarrowFloat<T>;
+  auto exists = [&](int first, int e) { return round_up(S::offset(e) + 1, S::kColumnStep) <= columns || first + S::offset(e) < columns; };
+  if constexpr (kChunked && kFloats && kRun == 2 && sizeof(T) == 2) {
+    // Neighbours trade runs, so that each store of the wave fills whole 32-byte sectors.
+    bool odd = thread_index() & 1;
+    Run<T, 4> runs[S::kPerLine / 4];
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; e += 4) {
+      u32 near = pack2<T>(value(e), value(e + 1)), far = pack2<T>(value(e + 2), value(e + 3));
+      u32 traded = shuffle_xor(odd ? near : far, 1);
+      runs[e / 4] = {odd ? traded : near, odd ? far : traded};
+    }
+    if (!row) return;
+    int first = opaque(S::first_column() + (odd ? 6 : 0));
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; e += 4)
+      if (exists(first, e)) *reinterpret_cast<Run<T, 4>*>(row + first + S::offset(e)) = runs[e / 4];
+  } else if (!row) {
+    return;
+  } else if constexpr (kChunked && kFloats && kRun * sizeof(T) >= 4) {
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; e += kRun)
+      if (exists(S::first_column(), e))
+        *reinterpret_cast<Run<T, kRun>*>(row + S::first_column() + S::offset(e)) = narrow<T, kRun>([&](int i) { return value(e + i); });
+  } else {
+    if (kChunked) column_stride = 1;
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; ++e) {
+      if (!exists(S::first_column(), e)) continue;
+      T& element = (row + S::first_column() * column_stride)[S::offset(e) * column_stride];
+      if constexpr (kFloats) element = from_float<T>(value(e));
+      else element = value(e);
+    }
+  }
+}
