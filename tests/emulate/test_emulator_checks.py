@@ -1,5 +1,6 @@
 """Each check fires on a faulty kernel, and stays quiet on the same kernel once it is mended."""
 
+import contextlib
 import mmap
 import threading
 
@@ -43,7 +44,11 @@ FAULTS = {
     "division": ("a[0] = t / (1 - bad);", "division by zero"),
     "trap": ("if (bad && t == 70) trap();", r"trapped\n  in block \d, wave 2, lane 6, at (body:10|code offset)"),
     "barrier that a wave skips": ("if (!bad || t < 96) sync_block();", "96 of 128 threads have reached(.|\n)*exited"),
-    "shuffle that a lane skips": ("if (!bad || t != 3) shuffle(t, 0);", "in a shuffle, which not every lane"),
+    "shuffle that a lane skips": ("if (!bad || t != 3) shuffle(t, 0);", "reach a shuffle, but .* mask 0x8 have exited"),
+    "shuffle behind a wait": (
+        "if (t == 3) mbarrier_wait(barrier, !bad); shuffle(t, 0);",
+        "in a shuffle, which not every lane(.|\n)*threads 3-3 .* in mbarrier_wait",
+    ),
     "divergence": ("if (bad && t % 2) wave_any(t); else shuffle(t, 0);", "lanes of a wave diverge"),
     "barrier counts": ("barrier_sync(1, bad && t < 32 ? 96 : 128);", "barrier 1 counts|deadlock"),
     "endless polling": ("while (load_acquire(b) != bad) pause();", "polls memory that nothing changes"),
@@ -189,14 +194,30 @@ def test_only_resident_blocks_can_wait_for_each_other(monkeypatch):
         run("sm_80", body, np.zeros(1, np.int32), blocks=resident + 1)
 
 
-def test_an_overlapping_launch_must_wait_for_what_it_reads():
-    first = launch_of("sm_90", "a[t] = t;")
-    body = "int early = a[32 + t]; if (!p.n) wait_for_previous_kernel(); b[t] = a[t] + early;"
+WAIT, ALLOW = "wait_for_previous_kernel();", "allow_next_kernel();"
+COPY = "b[t] = a[t];"
+
+
+@pytest.mark.parametrize(
+    ("followers", "message"),
+    [
+        ([WAIT + COPY], None),
+        (["b[t] = a[32 + t];" + WAIT + COPY], None),
+        ([COPY + WAIT], "of tensor 0, which an earlier kernel writes"),
+        ([ALLOW], "could end before the one that it overlaps"),
+        ([WAIT + ALLOW, COPY + WAIT], None),
+        ([WAIT, COPY + WAIT], None),
+        ([ALLOW + WAIT, WAIT + COPY], None),
+        ([ALLOW + WAIT, COPY + WAIT], "of tensor 0, which an earlier kernel writes"),
+        ([WAIT + COPY + ALLOW, COPY + WAIT], "of tensor 1, which an earlier kernel writes"),
+    ],
+)
+def test_an_overlapping_launch_must_wait_for_what_it_touches(followers, message):
+    launches = [launch_of("sm_90", body, overlaps_previous=True) for body in ("a[t] = t;", *followers)]
     arrays = np.ones(64, np.int32), np.zeros(32, np.int32)
-    run_launches("sm_90", [first, launch_of("sm_90", body, overlaps_previous=True)], *arrays)
-    np.testing.assert_array_equal(arrays[1], np.arange(32) + 1)
-    with pytest.raises(DeviceError, match="of tensor 0, which an earlier kernel writes"):
-        run_launches("sm_90", [first, launch_of("sm_90", body, n=1, overlaps_previous=True)], *arrays)
+    with pytest.raises(DeviceError, match=message) if message else contextlib.nullcontext():
+        run_launches("sm_90", launches, *arrays)
+        np.testing.assert_array_equal(arrays[1], np.arange(32))
 
 
 def test_a_fault_in_memory_of_unknown_size_is_an_error():
@@ -253,3 +274,5 @@ def test_a_launch_that_a_gpu_refuses_is_refused(options, rule):
 def test_hopper_instructions_need_hopper():
     with pytest.raises(CompileError, match="need sm_90a"):
         run("sm_80", '#include "isa/ptx_sm90.h"')
+    with pytest.raises(CompileError, match="needs sm_90"):
+        run("sm_89", "ptx::reduce_add4(a, b);", types="float float")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.lib.array_utils import byte_bounds
@@ -55,6 +56,9 @@ class EmulatedDevice(CpuDevice):
                 del self._extents[key]
 
     def prepare(self, launches: Sequence[Launch], binaries: Mapping[Kernel, bytes], slots: Mapping[int, int]) -> Runner:
+        launches = [launch for launch in launches if launch.blocks]
+        if launches:  # the first one follows other programs, which it never overlaps
+            launches[0] = replace(launches[0], overlaps_previous=False)
         kernels = {kernel: LoadedKernel(kernel, binaries[kernel]) for kernel in {launch.kernel for launch in launches}}
         for launch in launches:
             if rule := self._broken_rule(launch, kernels[launch.kernel]):
@@ -92,10 +96,11 @@ class EmulatedDevice(CpuDevice):
     def _broken_rule(self, launch: Launch, loaded: LoadedKernel) -> str | None:
         arch, threads, shared_bytes = self._arch, launch.kernel.threads, launch.kernel.shared_bytes
         params_bytes, most_threads = len(launch.arguments.template), min(loaded.threads, _MOST_THREADS)
-        if not 0 <= launch.blocks < 2**31:
-            return f"a grid has up to 2^31 - 1 blocks, not {launch.blocks}"
         if not 0 < threads <= most_threads or threads % arch.wave_size:
             return f"a block is whole waves of {arch.wave_size}, up to {most_threads} threads, not {threads}"
+        most_blocks = (2**32 - 1) // threads if arch.vendor == "amd" else 2**31 - 1  # AMD counts a grid in threads
+        if not 0 < launch.blocks <= most_blocks:
+            return f"a grid has up to {most_blocks} blocks, not {launch.blocks}"
         if not 0 <= shared_bytes <= arch.shared_bytes:
             return f"a block has up to {arch.shared_bytes} bytes of shared memory, not {shared_bytes}"
         if not 1 <= launch.cluster <= (_LARGEST_CLUSTER if arch.has_wgmma else 1) or launch.blocks % launch.cluster:

@@ -45,7 +45,8 @@ struct Fragments { float* d; const void *a, *b; };
 template <class Layout, int kCount>
 static void collect(const Wave& wave, Format format, const void* Fragments::*operand, float (*values)[kCount]) {
   alignas(64) char bits[Layout::kLanes][kCount * Layout::kBytes];
-  for (int lane = 0; lane < Layout::kLanes; ++lane) memcpy(bits[lane], operands_of<Fragments>(wave, lane).*operand, sizeof bits[0]);
+  for (int lane = 0; lane < Layout::kLanes; ++lane)
+    memcpy(bits[lane], operands_of<Fragments>(wave, lane).*operand, sizeof bits[0]);
   if (kSame<Layout, WmmaGfx11> && memcmp(bits[0], bits[16], sizeof bits / 2))
     fail("on gfx11, lanes 16 to 31 must give WMMA the same %s as lanes 0 to 15", operand == &Fragments::a ? "A" : "B");
   if constexpr (Layout::kBytes == 4) memcpy(values, bits, sizeof bits);

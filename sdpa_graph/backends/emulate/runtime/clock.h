@@ -1,7 +1,8 @@
 // Vector clocks, which say what is ordered before what.
 //
-// An actor is anything whose accesses fall in numbered epochs: a wave, or one of the asynchronous units that work for it.
-// A clock holds, for each actor, the last epoch known to be over, and the last that a proxy fence is known to follow.
+// An actor is anything whose accesses fall in numbered epochs: a wave, or one of the asynchronous units that work for
+// it. A clock holds, for each actor, the last epoch known to be over, and the last that a proxy fence is known to
+// follow.
 #pragma once
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 // Hopper's copy engine: boxes of tensor maps, and plain bulk copies.
 //
-// A load reads global memory when it is issued, and writes shared memory then or when no wave can go on without it. A store
-// reads and writes when it is issued, or does each at the wait that requires it.
+// A load reads global memory when it is issued, and writes shared memory then or when no wave can go on without it. A
+// store reads and writes when it is issued, or does each at the wait that requires it.
 #include "machine.h"
 
 namespace emu {
@@ -14,7 +14,7 @@ struct Descriptor {
 constexpr u64 kDescriptorMark = 0x70616d726f736e74;
 
 static const Descriptor& open_map(const TensorMap& map) {
-  if (u64(reinterpret_cast<const char*>(&map) - static_cast<const char*>(machine->launch.params)) >= u64(machine->launch.params_bytes))
+  if (!machine->in_params(&map, sizeof map))
     fail("a tensor map must be used in place in the kernel's parameters, not through a copy");
   const Descriptor& descriptor = reinterpret_cast<const Descriptor&>(map);
   if (descriptor.mark != kDescriptorMark) fail("the tensor map was never encoded");
@@ -26,11 +26,14 @@ void check_map(const TensorMap& map) noexcept {
   open_map(map);
 }
 
-static int box_bytes(const Descriptor& map) { return map.itemsize * map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
+static int box_bytes(const Descriptor& map) {
+  return map.itemsize * map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+}
 
 // The parts of a box that lie inside the tensor. Addresses wrap at 64 bits.
 static std::vector<Run> runs_of(const Descriptor& map, const int* corner, bool store) {
-  if (i64(corner[0]) * map.itemsize % 16) fail("a box starts at element %d of its row, which is not a multiple of 16 bytes", corner[0]);
+  if (i64(corner[0]) * map.itemsize % 16)
+    fail("a box starts at element %d of its row, which is not a multiple of 16 bytes", corner[0]);
   for (int axis = 0; store && axis < 5; ++axis)
     if (corner[axis] < 0) fail("a stored box cannot start at a negative coordinate: %d on axis %d", corner[axis], axis);
   const i64 first = std::max(corner[0], 0), end = std::min<i64>(i64(corner[0]) + map.box[0], map.dim[0]);
@@ -57,8 +60,8 @@ static Run bulk_run(const void* global, int bytes) {
   return {static_cast<char*>(const_cast<void*>(global)), 0, bytes};
 }
 
-static void start_load(Lane& lane, u32 offset, int bytes, int swizzle_bytes, const std::vector<Run>& runs, u32 barrier_address,
-                       u32 blocks) {
+static void start_load(Lane& lane, u32 offset, int bytes, int swizzle_bytes, const std::vector<Run>& runs,
+                       u32 barrier_address, u32 blocks) {
   if (!blocks) fail("a multicast names no block");
   std::vector<char> data(bytes);
   for (const Run& run : runs) {
@@ -98,7 +101,8 @@ void tensor_load(u32 to, const TensorMap& map, const int* corner, u32 barrier, u
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier) noexcept {
   Lane& lane = CALLER();
   const Run run = bulk_run(from, bytes);
-  start_load(lane, shared_offset(*lane.wave->block, to, bytes, 16, "bulk_load"), bytes, 0, {run}, barrier, 1 << lane.wave->block->rank);
+  start_load(lane, shared_offset(*lane.wave->block, to, bytes, 16, "bulk_load"), bytes, 0, {run}, barrier,
+             1 << lane.wave->block->rank);
 }
 
 static BulkStores& bulk_stores(Lane& lane) {
@@ -109,7 +113,8 @@ static BulkStores& bulk_stores(Lane& lane) {
 static void read_source(BulkStore& store, const char* shared) {
   if (!store.data.empty()) return;
   store.data.resize(store.bytes);
-  for (int i = 0; i < store.bytes; i += 16) memcpy(&store.data[i], shared + swizzle(store.offset + i, store.swizzle_bytes), 16);
+  for (int i = 0; i < store.bytes; i += 16)
+    memcpy(&store.data[i], shared + swizzle(store.offset + i, store.swizzle_bytes), 16);
 }
 
 void finish_store(BulkStore& store) {
@@ -124,10 +129,12 @@ void finish_store(BulkStore& store) {
 static void start_store(Lane& lane, u32 offset, int bytes, int swizzle_bytes, bool add_floats, std::vector<Run> runs) {
   Block& block = *lane.wave->block;
   BulkStores& stores = bulk_stores(lane);
-  if (!stores.actor) stores.actor = block.cluster->add_actor(text("a bulk store of thread %d of block %d", lane.thread, block.index));
+  if (!stores.actor)
+    stores.actor = block.cluster->add_actor(text("a bulk store of thread %d of block %d", lane.thread, block.index));
   for (const Run& run : runs) check_global(run.global, run.bytes, true);
   const Access access = block.visits[*stores.actor] = {stores.open, *stores.actor, Use::kAsyncRead, lane.site};
-  for (int i = 0; i < bytes; i += 16) check_order(block, swizzle(offset + i, swizzle_bytes), 16, access, lane.wave->clock);
+  for (int i = 0; i < bytes; i += 16)
+    check_order(block, swizzle(offset + i, swizzle_bytes), 16, access, lane.wave->clock);
   BulkStore store{stores.open, offset, bytes, swizzle_bytes, add_floats, std::move(runs)};
   if (machine->late()) return stores.operations.push_back(std::move(store));
   read_source(store, lane.shared);

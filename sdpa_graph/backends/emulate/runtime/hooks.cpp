@@ -1,13 +1,12 @@
-// Kernels are compiled with -fsanitize, so the compiler calls these for each access to memory and for undefined arithmetic.
-// They take the place of the sanitizers' own libraries.
+// Kernels are compiled with -fsanitize, so the compiler calls these for each access to memory and for undefined
+// arithmetic. They take the place of the sanitizers' own libraries.
 #include "machine.h"
 
 namespace emu {
 
 __attribute__((noinline)) static void on_memory(void* return_address, const void* at, size_t bytes, bool write) {
-  if (!write && u64(static_cast<const char*>(at) - static_cast<const char*>(machine->launch.params)) + bytes <=
-                    u64(machine->launch.params_bytes) && at >= machine->launch.params) return;
-  if (bytes) check_access(note_site(return_address), at, bytes, write ? Use::kWrite : Use::kRead);
+  if (!bytes || (!write && machine->in_params(at, bytes))) return;
+  check_access(note_site(return_address), at, bytes, write ? Use::kWrite : Use::kRead);
 }
 
 __attribute__((noinline)) static void on_owned(void* return_address, u32 offset, size_t bytes, bool write) {
@@ -19,7 +18,8 @@ __attribute__((always_inline)) inline void on_access(void* return_address, const
   const Lane& lane = *running;
   const u64 offset = static_cast<const char*>(at) - lane.stack;
   if (offset >= kStackBytes) on_memory(return_address, at, bytes, write);
-  else if (u32(offset) - lane.wave->owned_begin < lane.wave->owned_bytes) on_owned(return_address, offset, bytes, write);
+  else if (u32(offset) - lane.wave->owned_begin < lane.wave->owned_bytes)
+    on_owned(return_address, offset, bytes, write);
 }
 
 // As the undefined-behaviour sanitizer lays them out.
@@ -61,7 +61,8 @@ HOOK void* __tsan_memcpy(void*, const void*, size_t) __attribute__((alias("__tsa
 UNDEFINED(type_mismatch_v1, (const emu::TypeMismatch* data, const char* at),
           "an access to %s is misaligned: it needs %d bytes, and the address ends in %#x", data->type->name,
           1 << data->log_alignment, u8(reinterpret_cast<u64>(at)))
-UNDEFINED(out_of_bounds, (const emu::OutOfBounds* data, int index), "index %d is outside an array, %s", index, data->array->name)
+UNDEFINED(out_of_bounds, (const emu::OutOfBounds* data, int index), "index %d is outside an array, %s", index,
+          data->array->name)
 UNDEFINED(shift_out_of_bounds, (void*, u64, int count), "a shift by %d is undefined", count)
 UNDEFINED(divrem_overflow, (), "an integer division by zero, or one that overflows")
 UNDEFINED(add_overflow, (void*, i64 a, i64 b), "a signed sum overflows: %lld + %lld", a, b)

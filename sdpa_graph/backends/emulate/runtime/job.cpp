@@ -23,7 +23,8 @@ static const int kForkSafety = pthread_atfork(lock, unlock, unlock);
 static void on_fault(int signal, siginfo_t* info, void*) {
   // Another thread's fault happens again on return, and goes to the handler that it would have had.
   if (!machine) sigaction(signal, &displaced[signal], nullptr);
-  else if (signal == SIGSEGV || signal == SIGBUS) fail("an access at %p is outside every buffer, or writes a read-only one", info->si_addr);
+  else if (signal == SIGSEGV || signal == SIGBUS)
+    fail("an access at %p is outside every buffer, or writes a read-only one", info->si_addr);
   else fail("the kernel raised: %s", strsignal(signal));
 }
 
@@ -36,10 +37,12 @@ static void open_machine() {
   action.sa_flags = SA_SIGINFO;
   if (!running_launches++)
     for (int signal : kFaults) sigaction(signal, &action, &displaced[signal]);
-  for (; !idle_seats.empty() && machine->seats.size() < wanted; idle_seats.pop_back()) machine->seats.push_back(idle_seats.back());
+  for (; !idle_seats.empty() && machine->seats.size() < wanted; idle_seats.pop_back())
+    machine->seats.push_back(idle_seats.back());
   unlock();
   while (machine->seats.size() < wanted) {
-    void* memory = mmap(nullptr, Seat::kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* memory =
+        mmap(nullptr, Seat::kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) fail("there is no memory for %zu resident blocks", wanted);
     madvise(memory, Seat::kBytes, MADV_NOHUGEPAGE);
     machine->seats.push_back({static_cast<char*>(memory)});
@@ -83,7 +86,8 @@ static void map_memory() {
     spans.push_back({buffer.begin, buffer.end, buffer.name, true});
   }
   dl_iterate_phdr(note_image, nullptr);
-  std::sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.begin != b.begin ? a.begin < b.begin : a.end < b.end; });
+  std::sort(spans.begin(), spans.end(),
+            [](auto& a, auto& b) { return a.begin != b.begin ? a.begin < b.begin : a.end < b.end; });
 }
 
 __attribute__((noinline)) static void run_launch() {
@@ -91,6 +95,8 @@ __attribute__((noinline)) static void run_launch() {
   open_machine();
   map_memory();
   schedule();
+  if (machine->launch.overlaps_previous && !machine->waited)
+    fail("no thread calls wait_for_previous_kernel, so this launch could end before the one that it overlaps");
 }
 
 }  // namespace emu
@@ -108,6 +114,7 @@ extern "C" __attribute__((visibility("default"))) void sdpa_emulate_run(emu::Job
     machine = &state;
     run_launch();
     close_machine();
+    if (state.shields_next) earlier_writes.clear();
     for (const auto& [page, bytes] : writes) earlier_writes[page] |= bytes;
     if (!state.error.empty()) job->failed_launch = i, job->error = strdup(state.error.c_str());
   }

@@ -149,6 +149,7 @@ struct Lane {
   int thread;
   char* shared;
   u32 polls = 0;
+  bool previous_kernel_done = false;
   std::unique_ptr<Groups<SmallCopy>> small_copies;
   std::unique_ptr<BulkStores> bulk_stores;
 };
@@ -165,6 +166,8 @@ struct Wave {
   std::optional<Actor> copy_actor;
   Clock clock;
   int registers;
+  const Mbarrier* passed = nullptr;  // the last that one of its lanes waited on, and the phase that it was then in
+  u32 passed_phase = 0;
 
   u32 owned_begin = 0, owned_bytes = 0;  // spans all of `owned`
   std::vector<Owned> owned;
@@ -212,6 +215,7 @@ struct Block {
   Sleepers register_sleepers;
   std::map<Actor, Access> visits;  // the latest accesses by copies and other blocks, which it must outlive
   bool previous_kernel_done = false;
+  bool lets_next_pass = false;  // a thread allowed the next kernel without having waited for the previous one
 };
 
 struct Cluster {
@@ -239,6 +243,8 @@ struct Machine {
   const Launch& launch;
   const ByteSet* earlier_writes;  // of the launches that this one may overlap
   ByteSet* writes;                // kept if the next launch may overlap this one
+  bool waited = false;            // it cannot end before the previous launch
+  bool shields_next = false;      // the next launch cannot start before the previous one ends
   const char* image = nullptr;
   std::vector<Span> spans = {};  // sorted
   std::vector<Seat> seats = {}, free_seats = {};
@@ -259,6 +265,10 @@ struct Machine {
   sigjmp_buf escape = {};
   std::string error = {};
 
+  bool in_params(const void* at, size_t bytes) const {
+    const u64 offset = reinterpret_cast<u64>(at) - reinterpret_cast<u64>(launch.params), size = launch.params_bytes;
+    return offset < size && bytes <= size - offset;
+  }
   u64 random();
   // Whether an asynchronous operation takes effect as late as is legal, rather than at once.
   bool late() { return job.seed % 3 == 0 ? random() & 1 : job.seed % 3 == 2; }
@@ -283,6 +293,7 @@ inline Lane& note_site(void* return_address) {
 __attribute__((format(printf, 1, 2))) std::string text(const char* format, ...);
 [[noreturn]] __attribute__((format(printf, 1, 2), cold)) void fail(const char* format, ...);
 [[noreturn]] void fail_stuck(const char* why);
+[[noreturn]] void fail_deserted(Wave& wave);
 
 // scheduler.cpp
 void schedule();
@@ -309,7 +320,8 @@ void sleep_until(Lane& lane, Sleepers& sleepers, const char* what, Ready ready, 
 bool gather(Lane& lane, const char* operation, void* operands);
 void leave_cluster(Lane& lane);
 
-// The last lane of the wave to call this runs `execute`, for all of them. Operations differ by the address of their name.
+// The last lane of the wave to call this runs `execute`, for all of them. Operations differ by the address of their
+// name.
 template <class Execute> void wave_wide(Lane& lane, const char* operation, void* operands, Execute execute) {
   if (gather(lane, operation, operands)) {
     execute(*lane.wave);
@@ -327,7 +339,8 @@ void check_access(Lane& lane, const void* at, size_t bytes, Use use);
 u32 shared_offset(const Block& block, u32 address, size_t bytes, int alignment, const char* what);
 
 // races.cpp
-void check_order(const Block& block, u32 offset, size_t bytes, const Access& access, const Clock& clock, bool record = true);
+void check_order(const Block& block, u32 offset, size_t bytes, const Access& access, const Clock& clock,
+                 bool record = true);
 inline void touch_shared(const Lane& lane, u32 offset, size_t bytes, Use use) {
   const Wave& wave = *lane.wave;
   check_order(*wave.block, offset, bytes, {wave.epoch(), wave.actor, use, lane.site}, wave.clock);

@@ -10,7 +10,8 @@ constexpr int kMostPending = (1 << 20) - 1;
 static void advance(Mbarrier& barrier) {
   machine->idle_rounds = 0;
   if (std::abs(barrier.pending_bytes) > kMostPending)
-    fail("the mbarrier at shared offset %u has %d bytes pending, more than it can count", barrier.offset, barrier.pending_bytes);
+    fail("the mbarrier at shared offset %u has %d bytes pending, more than it can count", barrier.offset,
+         barrier.pending_bytes);
   if (barrier.pending || barrier.pending_bytes) return;
   barrier.pending = barrier.count;
   barrier.arrived.learn(barrier.actor, ++barrier.phase);
@@ -27,11 +28,13 @@ void complete_bytes(Mbarrier& barrier, int bytes) {
 Mbarrier& find_mbarrier(Lane& lane, u32 address, int rank) {
   Wave& wave = *lane.wave;
   const u32 offset = shared_offset(*wave.block, address, 8, 8, "an mbarrier");
-  if (rank < 0 || rank >= machine->launch.cluster) fail("a cluster of %d has no block of rank %d", machine->launch.cluster, rank);
+  if (rank < 0 || rank >= machine->launch.cluster)
+    fail("a cluster of %d has no block of rank %d", machine->launch.cluster, rank);
   Block& block = wave.block->cluster->blocks[rank];
   if (!block.live_waves) fail("the shared memory of block %d is touched after that block has exited", block.index);
   const auto found = block.mbarriers.find(offset);
-  if (found == block.mbarriers.end()) fail("the mbarrier at shared offset %u of block %d is not initialised", offset, block.index);
+  if (found == block.mbarriers.end())
+    fail("the mbarrier at shared offset %u of block %d is not initialised", offset, block.index);
   if (memcmp(block.seat.shared() + offset, &kMbarrierMark, 8))
     fail("the mbarrier at shared offset %u of block %d has been overwritten", offset, block.index);
   check_order(block, offset, 8, {wave.epoch(), wave.actor, Use::kRead, lane.site}, wave.clock, false);
@@ -46,9 +49,12 @@ void mbarrier_init(u32 address, int count) noexcept {
   touch_shared(lane, offset, 8, Use::kWrite);
   memcpy(block.seat.shared() + offset, &kMbarrierMark, 8);
   Mbarrier& barrier = block.mbarriers[offset];
-  if (!barrier.sleepers.lanes.empty()) fail("the mbarrier at shared offset %u is initialised while threads wait on it", offset);
-  const Actor actor = block.cluster->add_actor(text("a copy that signals the mbarrier at offset %u of block %d", offset, block.index));
+  if (!barrier.sleepers.lanes.empty())
+    fail("the mbarrier at shared offset %u is initialised while threads wait on it", offset);
+  const Actor actor =
+      block.cluster->add_actor(text("a copy that signals the mbarrier at offset %u of block %d", offset, block.index));
   barrier = {offset, actor, count, count};
+  for (Wave& wave : block.waves) wave.passed = nullptr;
 }
 
 void mbarrier_arrive(u32 address, int expected_bytes, int rank) noexcept {
@@ -69,12 +75,20 @@ void mbarrier_arrive(u32 address, int expected_bytes, int rank) noexcept {
 void mbarrier_wait(u32 address, u32 parity) noexcept {
   Lane& lane = CALLER();
   if (parity > 1) fail("a phase's parity is 0 or 1, not %u", parity);
-  Mbarrier& barrier = find_mbarrier(lane, address, lane.wave->block->rank);
-  sleep_until(lane, barrier.sleepers, "mbarrier_wait", [&] { return barrier.phase % 2 != parity; }, [&] {
-    return text("at shared offset %u, whose phase %u lacks %d of %d arrivals and %d bytes", barrier.offset, barrier.phase,
-                barrier.pending, barrier.count, barrier.pending_bytes);
-  });
-  lane.wave->clock.join(barrier.completed);
+  Wave& wave = *lane.wave;
+  if (const Mbarrier* same = wave.passed; same && same->phase == wave.passed_phase && same->phase % 2 != parity &&
+                                          address == shared_address(lane.shared + same->offset))
+    return;
+  Mbarrier& barrier = find_mbarrier(lane, address, wave.block->rank);
+  sleep_until(
+      lane, barrier.sleepers, "mbarrier_wait", [&] { return barrier.phase % 2 != parity; },
+      [&] {
+        return text("at shared offset %u, whose phase %u lacks %d of %d arrivals and %d bytes", barrier.offset,
+                    barrier.phase, barrier.pending, barrier.count, barrier.pending_bytes);
+      });
+  wave.clock.join(barrier.completed);
+  wave.passed = &barrier;
+  wave.passed_phase = barrier.phase;
 }
 
 }  // namespace emu

@@ -17,8 +17,9 @@ constexpr int bytes_of(Format format) { return format == Format::kF32 ? 4 : form
 template <int kExponent, int kMantissa> float widen_finite(u32 bits) {
   constexpr int kBias = (1 << (kExponent - 1)) - 1;
   const u32 magnitude = bits & ((1 << (kExponent + kMantissa)) - 1);
-  const float x = magnitude >> kMantissa ? __builtin_bit_cast(float, (magnitude << (23 - kMantissa)) + ((127 - kBias) << 23))
-                                         : magnitude * (1.f / (1 << (kBias - 1 + kMantissa)));
+  const float x = magnitude >> kMantissa
+                      ? __builtin_bit_cast(float, (magnitude << (23 - kMantissa)) + ((127 - kBias) << 23))
+                      : magnitude * (1.f / (1 << (kBias - 1 + kMantissa)));
   return bits == magnitude ? x : -x;
 }
 
@@ -28,7 +29,8 @@ template <int kExponent, int kMantissa> u32 narrow_rounded(float x, u32 largest)
   constexpr u32 kSign = 1 << (kExponent + kMantissa);
   const u32 bits = __builtin_bit_cast(u32, x), magnitude = bits & 0x7fffffff;
   if (x != x) return kSign - 1;
-  u32 result = (magnitude - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  u32 result =
+      (magnitude - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
   if constexpr (kExponent < 8)
     if (magnitude < (128 - kBias) << 23) result = u32(rintf(fabsf(x) * (1 << (kBias - 1 + kMantissa))));
   return (bits >> 31) * kSign | (result < largest ? result : largest);
@@ -56,7 +58,8 @@ inline void widen_all(Format format, const void* __restrict from, float* __restr
     for (int i = 0; i < count; ++i) to[i] = widen_bits(Format::kBf16, halves[i]);
   } else if (format == Format::kF16) {
 #ifdef __F16C__
-    for (int i = 0; i < count; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(halves + i))));
+    for (int i = 0; i < count; i += 8)
+      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(halves + i))));
 #else
     for (int i = 0; i < count; ++i) to[i] = widen_half(halves[i]);
 #endif

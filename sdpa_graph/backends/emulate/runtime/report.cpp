@@ -60,6 +60,12 @@ void fail_stuck(const char* why) {
   siglongjmp(machine->escape, 1);
 }
 
+void fail_deserted(Wave& wave) {
+  running = &wave.lanes[__builtin_ctzll(wave.gathered)];
+  fail("every lane of a wave must reach %s, but the lanes in mask %#llx have exited", wave.operation,
+       wave.all & ~wave.live);
+}
+
 void trap() noexcept {
   CALLER();
   fail("the kernel trapped");

@@ -1,4 +1,5 @@
-// Chooses what runs next. A wave keeps the processor until none of its lanes can go on, or until the seed takes it away.
+// Chooses what runs next. A wave keeps the processor until none of its lanes can go on, or until the seed takes it
+// away.
 #include <ctime>
 #include <utility>
 
@@ -138,11 +139,13 @@ static void admit() {
 static void retire(Wave& wave) {
   Block& block = *wave.block;
   if (wave.awaited < wave.products)
-    fail("wave %d of block %d exits with no wgmma_wait for the wgmma at @%x;", wave.index, block.index, wave.owned[0].site);
+    fail("wave %d of block %d exits with no wgmma_wait for the wgmma at @%x;", wave.index, block.index,
+         wave.owned[0].site);
   if (--block.live_waves) return;
   Clock known;
   for (const Wave& each : block.waves) known.join(each.clock);
   check_copies_at_exit(block, known);
+  machine->shields_next |= block.previous_kernel_done && !block.lets_next_pass;
 
   Cluster* cluster = block.cluster;
   for (const Block& each : cluster->blocks)
@@ -165,7 +168,8 @@ static Wave* most_urgent() {
 static void land_a_load() {
   std::vector<BulkLoad>& loads = machine->late_loads;
   std::swap(loads[machine->random() % loads.size()], loads[0]);
-  auto chosen = std::find_if(loads.begin(), loads.end(), [](auto& load) { return !load.barrier->sleepers.lanes.empty(); });
+  auto chosen =
+      std::find_if(loads.begin(), loads.end(), [](auto& load) { return !load.barrier->sleepers.lanes.empty(); });
   if (chosen == loads.end()) chosen = loads.begin();
   chosen->land();
   loads.erase(chosen);
@@ -185,6 +189,7 @@ void schedule() {
       running = &first_runnable(*wave);
       machine->scheduler.switch_to(running->fiber);
       if (machine->random() % turns_per_change == 0) wave->priority = machine->random();
+      if (wave->gathered && wave->live != wave->all) fail_deserted(*wave);
       if (!wave->live) retire(*wave);
     } else if (!machine->late_loads.empty()) {
       land_a_load();

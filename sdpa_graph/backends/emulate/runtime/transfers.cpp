@@ -3,8 +3,8 @@
 
 namespace emu {
 
-// Lane l gives the address of row l % 8 of matrix l / 8. Its register m holds elements 2 (l % 4) and 2 (l % 4) + 1 of row
-// l / 4 of matrix m, or, transposed, of that column.
+// Lane l gives the address of row l % 8 of matrix l / 8. Its register m holds elements 2 (l % 4) and 2 (l % 4) + 1 of
+// row l / 4 of matrix m, or, transposed, of that column.
 template <bool kStore> static void move_matrices(Lane& lane, u32 address, u32* registers, int count, bool transposed) {
   const char* name = kStore ? "store_matrices" : "load_matrices";
   const u32 offset = lane.thread % 32 < 8 * count ? shared_offset(*lane.wave->block, address, 16, 16, name) : 0;
@@ -29,7 +29,9 @@ template <bool kStore> static void move_matrices(Lane& lane, u32 address, u32* r
   });
 }
 
-void load_matrices(u32* r, u32 address, bool transposed) noexcept { move_matrices<false>(CALLER(), address, r, 4, transposed); }
+void load_matrices(u32* r, u32 address, bool transposed) noexcept {
+  move_matrices<false>(CALLER(), address, r, 4, transposed);
+}
 void store_matrices(u32 address, const u32* r, int count, bool transposed) noexcept {
   move_matrices<true>(CALLER(), address, const_cast<u32*>(r), count, transposed);
 }
@@ -54,7 +56,8 @@ u64 read_transposed(const void* at) noexcept {
 static Groups<SmallCopy>& small_copies(Lane& lane) {
   Wave& wave = *lane.wave;
   if (!wave.copy_actor)
-    wave.copy_actor = wave.block->cluster->add_actor(text("cp.async of wave %d of block %d", wave.index, wave.block->index));
+    wave.copy_actor =
+        wave.block->cluster->add_actor(text("cp.async of wave %d of block %d", wave.index, wave.block->index));
   if (!lane.small_copies) lane.small_copies = std::make_unique<Groups<SmallCopy>>();
   return *lane.small_copies;
 }

@@ -8,8 +8,8 @@ bool gather(Lane& lane, const char* operation, void* operands) {
   Wave& wave = *lane.wave;
   if (wave.gathered && wave.operation != operation) {
     const int other = __builtin_ctzll(wave.gathered);
-    fail("the lanes of a wave diverge: this one is in %s while lane %d is in %s at @%x;", operation, other, wave.operation,
-         wave.lanes[other].site);
+    fail("the lanes of a wave diverge: this one is in %s while lane %d is in %s at @%x;", operation, other,
+         wave.operation, wave.lanes[other].site);
   }
   lane.awaits = wave.operation = operation;
   lane.operands = operands;
@@ -57,9 +57,11 @@ static void block_barrier(Lane& lane, int id, int threads, bool wait) {
   struct Operands { int id, threads; } mine{id, threads};
   wave_wide(lane, wait ? "a barrier" : "barrier_arrive", &mine, [&](Wave& wave) {
     for (int other = 0; other < wave.size; ++other)
-      if (memcmp(&operands_of<Operands>(wave, other), &mine, sizeof mine)) fail("the lanes of a wave name different barriers");
+      if (memcmp(&operands_of<Operands>(wave, other), &mine, sizeof mine))
+        fail("the lanes of a wave name different barriers");
     if (id < 0 || id > 15) fail("there is no barrier %d: a block has 0 to 15", id);
-    if (threads <= 0 || threads % wave.size) fail("barrier %d counts %d threads, which are not whole waves", id, threads);
+    if (threads <= 0 || threads % wave.size)
+      fail("barrier %d counts %d threads, which are not whole waves", id, threads);
     Barrier& barrier = wave.block->barriers[id];
     if (barrier.arrived && barrier.expected != threads)
       fail("barrier %d counts %d threads here, but %d for those that have arrived", id, threads, barrier.expected);
@@ -102,9 +104,13 @@ void set_registers(int count, bool grow) noexcept {
     Block& block = *wave.block;
     const int more = count - wave.registers;
     if (count < 24 || count > 256 || count % 8) fail("setmaxnreg takes a multiple of 8 from 24 to 256, not %d", count);
-    if (grow ? more < 0 : more > 0) fail("a thread cannot %s from %d registers to %d", grow ? "grow" : "shrink", wave.registers, count);
-    sleep_until(lane, block.register_sleepers, "grow_registers", [&] { return more <= block.spare_registers; },
-                [&] { return text("from %d to %d, with %d to spare in the block", wave.registers, count, block.spare_registers); });
+    if (grow ? more < 0 : more > 0)
+      fail("a thread cannot %s from %d registers to %d", grow ? "grow" : "shrink", wave.registers, count);
+    sleep_until(
+        lane, block.register_sleepers, "grow_registers", [&] { return more <= block.spare_registers; },
+        [&] {
+          return text("from %d to %d, with %d to spare in the block", wave.registers, count, block.spare_registers);
+        });
     block.spare_registers -= more;
     wave.registers = count;
     if (!grow) block.register_sleepers.wake();

@@ -1,4 +1,5 @@
-// wgmma: D (64 x N) = A (64 x 32 bytes) * B (32 bytes x N), by four waves, of which wave w holds rows 16 w to 16 w + 15.
+// wgmma: D (64 x N) = A (64 x 32 bytes) * B (32 bytes x N), by four waves, of which wave w holds rows 16 w to 16 w
+// + 15.
 //
 // A product takes effect when its last wave has issued it, or when a wave waits for it. Layouts are from the PTX ISA's
 // "Shared Memory Matrix Layout" and "Matrix Descriptor Format"; they agree with CUTLASS's make_gmma_desc.
@@ -19,11 +20,12 @@ class SharedOperand {
 
   static void check(u64 descriptor) {
     if (descriptor & 0x3ff1c000c000c000) fail("the matrix descriptor %#018llx has reserved bits set", descriptor);
-    if (descriptor >> 49 & 7) fail("the matrix descriptor %#018llx has a base offset, which is not emulated", descriptor);
+    if (descriptor >> 49 & 7)
+      fail("the matrix descriptor %#018llx has a base offset, which is not emulated", descriptor);
   }
 
-  // Calls visit(offset, row, k) for each 16 bytes. They hold one row from that k on; or, transposed, one k from that row on.
-  // k counts pairs of bytes.
+  // Calls visit(offset, row, k) for each 16 bytes. They hold one row from that k on; or, transposed, one k from that
+  // row on. k counts pairs of bytes.
   template <class Visit> void for_each_chunk(int first_row, int rows, Visit visit) const {
     const u32 pitch = swizzle_bytes_ ? swizzle_bytes_ : 16;  // between the 8 lines of a core matrix
     for (u32 row = first_row; row < u32(first_row + rows); row += 8)
@@ -70,7 +72,8 @@ static void execute(const Product& product, const char* shared) {
     u32 words[64][8];
     for (int thread = 0; thread < 128; ++thread)
       for (int r = 0; r < 4; ++r)
-        words[thread / 32 * 16 + thread % 32 / 4 + 8 * (r % 2)][thread % 4 + 4 * (r / 2)] = product.a_registers[thread][r];
+        words[thread / 32 * 16 + thread % 32 / 4 + 8 * (r % 2)][thread % 4 + 4 * (r / 2)] =
+            product.a_registers[thread][r];
     widen_all(format, words, a, 64 * depth);
   } else {
     SharedOperand(product.a, transpose_a).read(shared, format, 64, a, depth, 1);
@@ -80,7 +83,9 @@ static void execute(const Product& product, const char* shared) {
   // Element e of lane l is row l / 4 + 8 (e / 2 % 2), column 8 (e / 4) + 2 (l % 4) + e % 2.
   for (int wave = 0; wave < 4; ++wave) {
     for (int half = 0; half < 2; ++half) {
-      const auto element = [rows = a + (16 * wave + 8 * half) * depth, depth](int i, int k) { return rows[i * depth + k]; };
+      const auto element = [rows = a + (16 * wave + 8 * half) * depth, depth](int i, int k) {
+        return rows[i * depth + k];
+      };
       int j = 0;
       for (; j + 16 <= n; j += 16) multiply_rows<16>(element, b + j, c + 8 * half * kPitch + j, depth, kPitch);
       if (j < n) multiply_rows<8>(element, b + j, c + 8 * half * kPitch + j, depth, kPitch);
@@ -90,7 +95,8 @@ static void execute(const Product& product, const char* shared) {
       Four* d = reinterpret_cast<Four*>(product.d[32 * wave + lane]);
       const float* upper = c + lane / 4 * kPitch + 2 * (lane % 4);
       if (!product.accumulate) memset(d, 0, 2 * n);
-      for (int j = 0; j < n; j += 8) *d++ += Four{upper[j], upper[j + 1], upper[8 * kPitch + j], upper[8 * kPitch + j + 1]};
+      for (int j = 0; j < n; j += 8)
+        *d++ += Four{upper[j], upper[j + 1], upper[8 * kPitch + j], upper[8 * kPitch + j + 1]};
     }
   }
 }
@@ -98,7 +104,9 @@ static void execute(const Product& product, const char* shared) {
 static Warpgroup& warpgroup_of(const Wave& wave) {
   Block& block = *wave.block;
   const auto [found, is_new] = block.warpgroups.try_emplace(wave.index / 4);
-  if (is_new) found->second.actor = block.cluster->add_actor(text("wgmma of warpgroup %d of block %d", found->first, block.index));
+  if (is_new)
+    found->second.actor =
+        block.cluster->add_actor(text("wgmma of warpgroup %d of block %d", found->first, block.index));
   return found->second;
 }
 
@@ -133,18 +141,22 @@ static bool own(Wave& wave, const Lane& lane, const void* registers, u32 bytes, 
 // A's registers may be written until the commit: the GPU's compiler would unroll the loop and use other registers.
 void check_owned(const Lane& lane, u32 offset, size_t bytes, bool write) {
   for (const Owned& owned : lane.wave->owned)
-    if (offset < owned.end && offset + bytes > owned.begin && (owned.accumulator || (write && owned.product <= lane.wave->committed)))
-      fail("%s is %s before the wgmma_wait for the wgmma at @%x;", owned.accumulator ? "an accumulator" : "a register of A",
-           write ? "written" : "read", owned.site);
+    if (offset < owned.end && offset + bytes > owned.begin &&
+        (owned.accumulator || (write && owned.product <= lane.wave->committed)))
+      fail("%s is %s before the wgmma_wait for the wgmma at @%x;",
+           owned.accumulator ? "an accumulator" : "a register of A", write ? "written" : "read", owned.site);
 }
 
 struct WgmmaOperands { float* d; const u32* a_registers; u64 a, b; bool accumulate; };
 
 static void check_same(const Product& product, const WgmmaKind& kind, const WgmmaOperands& operands) {
-  if (product.kind.n != kind.n || product.kind.format != kind.format || product.a != operands.a || product.b != operands.b ||
-      product.accumulate != operands.accumulate)
-    fail("the threads of a warpgroup must all issue the same wgmma: descriptors %#llx and %#llx and N = %d here, but %#llx "
-         "and %#llx and N = %d at @%x;", operands.a, operands.b, kind.n, product.a, product.b, product.kind.n, product.site);
+  if (product.kind.n != kind.n || product.kind.format != kind.format || product.a != operands.a ||
+      product.b != operands.b || product.accumulate != operands.accumulate)
+    fail(
+        "the threads of a warpgroup must all issue the same wgmma: descriptors %#llx and %#llx and N = %d here, but "
+        "%#llx "
+        "and %#llx and N = %d at @%x;",
+        operands.a, operands.b, kind.n, product.a, product.b, product.kind.n, product.site);
 }
 
 static void issue(Lane& lane, const WgmmaKind& kind, const WgmmaOperands& mine) {
@@ -155,7 +167,8 @@ static void issue(Lane& lane, const WgmmaKind& kind, const WgmmaOperands& mine) 
   if (position == group.queue.size()) {
     SharedOperand::check(mine.a);
     SharedOperand::check(mine.b);
-    group.queue.push_back({kind, mine.a, mine.b, mine.a_registers != nullptr, mine.accumulate, machine->late(), lane.site, wave.clock});
+    group.queue.push_back(
+        {kind, mine.a, mine.b, mine.a_registers != nullptr, mine.accumulate, machine->late(), lane.site, wave.clock});
   }
   Product& product = group.queue[position];
   for (int l = 0; l < 32; ++l) {
@@ -166,7 +179,8 @@ static void issue(Lane& lane, const WgmmaKind& kind, const WgmmaOperands& mine) 
     if (mine.a_registers) memcpy(product.a_registers[thread], operands.a_registers, 16);
   }
   if (mine.a_registers) own(wave, lane, mine.a_registers, 16, false);
-  if (own(wave, lane, mine.d, 2 * kind.n, true) && !wave.registers_fenced) fail("no wgmma_fence comes before this wgmma");
+  if (own(wave, lane, mine.d, 2 * kind.n, true) && !wave.registers_fenced)
+    fail("no wgmma_fence comes before this wgmma");
 
   // A wave reads its own rows of A, and all of B.
   const Access access{wave.products, group.actor, Use::kAsyncRead, lane.site};
@@ -176,11 +190,13 @@ static void issue(Lane& lane, const WgmmaKind& kind, const WgmmaOperands& mine) 
       check_order(block, offset, 16, access, clock);
     };
   };
-  if (!mine.a_registers) SharedOperand(mine.a, kind.transpose_a).for_each_chunk(wave.index % 4 * 16, 16, check(wave.clock, "wgmma's A"));
+  if (!mine.a_registers)
+    SharedOperand(mine.a, kind.transpose_a).for_each_chunk(wave.index % 4 * 16, 16, check(wave.clock, "wgmma's A"));
   product.clock.meet(wave.clock);
   if (++product.waves < 4) return;
   SharedOperand(mine.b, kind.transpose_b).for_each_chunk(0, kind.n, check(product.clock, "wgmma's B"));
-  while (!group.queue.empty() && group.queue.front().waves == 4 && !group.queue.front().late) execute_first(group, block);
+  while (!group.queue.empty() && group.queue.front().waves == 4 && !group.queue.front().late)
+    execute_first(group, block);
   group.sleepers.wake();
 }
 
@@ -195,22 +211,27 @@ void wgmma_fence() noexcept {
 }
 
 void wgmma_commit() noexcept {
-  wave_wide(CALLER(), "wgmma_commit", nullptr, [](Wave& wave) { wave.product_groups.push_back(wave.committed = wave.products); });
+  wave_wide(CALLER(), "wgmma_commit", nullptr,
+            [](Wave& wave) { wave.product_groups.push_back(wave.committed = wave.products); });
 }
 
 void wgmma_wait(int pending) noexcept {
   Lane& lane = CALLER();
   wave_wide(lane, "wgmma_wait", nullptr, [&](Wave& wave) {
     u32 due = wave.awaited;
-    for (; int(wave.product_groups.size()) > pending; wave.product_groups.pop_front()) due = wave.product_groups.front();
+    for (; int(wave.product_groups.size()) > pending; wave.product_groups.pop_front())
+      due = wave.product_groups.front();
     if (due == wave.awaited) return;
     Warpgroup& group = warpgroup_of(wave);
-    sleep_until(lane, group.sleepers, "wgmma_wait", [&] { return group.done >= due || group.queue[due - group.done - 1].waves == 4; },
-                [] { return std::string("for a wgmma that not all four waves have issued"); });
+    sleep_until(
+        lane, group.sleepers, "wgmma_wait",
+        [&] { return group.done >= due || group.queue[due - group.done - 1].waves == 4; },
+        [] { return std::string("for a wgmma that not all four waves have issued"); });
     while (group.done < due) execute_first(group, *wave.block);
     wave.clock.learn(group.actor, wave.awaited = due);
-    wave.owned.erase(std::remove_if(wave.owned.begin(), wave.owned.end(), [&](auto& owned) { return owned.product <= due; }),
-                     wave.owned.end());
+    wave.owned.erase(
+        std::remove_if(wave.owned.begin(), wave.owned.end(), [&](auto& owned) { return owned.product <= due; }),
+        wave.owned.end());
     span_owned(wave);
     wave.registers_fenced = false;
   });

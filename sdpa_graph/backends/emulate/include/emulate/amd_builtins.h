@@ -1,4 +1,5 @@
-// The builtins of clang's AMD target. One that the chip lacks is not declared, so a kernel that uses it does not compile.
+// The builtins of clang's AMD target. One that the chip lacks is not declared, so a kernel that uses it does not
+// compile.
 #pragma once
 
 #include "emulate/entry.h"
@@ -42,17 +43,24 @@ DEVICE void __builtin_amdgcn_s_setprio(short) {}
 
 // ---- Arithmetic
 
+#define __builtin_fmaxf emu::max
+#define __builtin_fminf emu::min
 DEVICE float __builtin_amdgcn_exp2f(float x) { return emu::exp2(x); }
 DEVICE float __builtin_amdgcn_logf(float x) { return emu::log2(x); }
 DEVICE float __builtin_amdgcn_rcpf(float x) { return emu::reciprocal(x); }
 
-// v_perm_b32. Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of a 16-bit half, 12 is zero, and the rest are ones.
+// v_perm_b32. Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of a 16-bit half, 12 is zero, and the rest are
+// ones.
 DEVICE u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selectors) {
   const u64 bytes = u64(high) << 32 | low;
   u32 word = 0;
   for (int i = 0; i < 32; i += 8) {
     const u32 s = selectors >> i & 0xff;
-    word |= u32(s < 8 ? u8(bytes >> 8 * s) : s < 12 ? (bytes >> (16 * (s - 8) + 15) & 1) * 0xff : s == 12 ? 0 : 0xff) << i;
+    word |= u32(s < 8     ? u8(bytes >> 8 * s)
+                : s < 12  ? (bytes >> (16 * (s - 8) + 15) & 1) * 0xff
+                : s == 12 ? 0
+                          : 0xff)
+            << i;
   }
   return word;
 }
@@ -89,7 +97,8 @@ namespace emu {
 
 template <Atom kAtom, Format kFormat, int kOperandBytes, int kResults, class Operand, class Result>
 DEVICE Result atom(const Operand& a, const Operand& b, Result c) {
-  static_assert(sizeof(Operand) == kOperandBytes && sizeof(Result) == 4 * kResults, "the instruction takes other vectors");
+  static_assert(sizeof(Operand) == kOperandBytes && sizeof(Result) == 4 * kResults,
+                "the instruction takes other vectors");
   matrix_atom(kAtom, kFormat, reinterpret_cast<float*>(&c), &a, &b);
   return c;
 }
@@ -102,9 +111,10 @@ DEVICE Result atom(const Operand& a, const Operand& b, Result c) {
     if (cbsz || abid || blgp) emu::trap(); /* broadcasts are not emulated */                                     \
     return emu::atom<__VA_ARGS__>(a, b, c);                                                                      \
   }
-#define SDPA_WMMA(name, ...)                                                                                              \
-  template <class Operand, class Result> DEVICE Result __builtin_amdgcn_wmma_f32_##name(Operand a, Operand b, Result c) { \
-    return emu::atom<__VA_ARGS__>(a, b, c);                                                                               \
+#define SDPA_WMMA(name, ...)                                                       \
+  template <class Operand, class Result>                                           \
+  DEVICE Result __builtin_amdgcn_wmma_f32_##name(Operand a, Operand b, Result c) { \
+    return emu::atom<__VA_ARGS__>(a, b, c);                                        \
   }
 
 #ifdef __GFX9__

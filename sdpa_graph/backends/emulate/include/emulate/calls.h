@@ -1,4 +1,5 @@
-// What an emulated kernel calls in the runtime library. "Wave-wide" calls return once every lane of the wave has made them.
+// What an emulated kernel calls in the runtime library. "Wave-wide" calls return once every lane of the wave has made
+// them.
 #pragma once
 
 #include "common/types.h"
@@ -33,6 +34,7 @@ int load_acquire(const int* at) noexcept;
 void store_release(int* at, int x) noexcept;
 void pause() noexcept;
 void wait_for_previous_kernel() noexcept;
+void allow_next_kernel() noexcept;
 
 // ---- sm_80
 __attribute__((const)) u32 shared_address(const void* pointer) noexcept;

@@ -27,6 +27,10 @@ template <class T> DEVICE T shuffle_word(T x, int lane) {
   return __builtin_bit_cast(T, shuffle(__builtin_bit_cast(u32, x), lane));
 }
 
+// Inline, unlike the C library's. A NaN loses to a number.
+DEVICE float max(float a, float b) { return b != b || a > b ? a : b; }
+DEVICE float min(float a, float b) { return b != b || a < b ? a : b; }
+
 // The special-function units read and write subnormals as zero.
 DEVICE float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0.f, x) : x; }
 DEVICE float exp2(float x) { return x < -126.f ? 0.f : __builtin_exp2f(x); }

@@ -17,15 +17,14 @@ template <class T> DEVICE T shuffle_xor(T x, int mask) { return emu::shuffle_wor
 DEVICE bool wave_any(bool p) { return emu::ballot(p); }
 DEVICE u64 wave_ballot(bool p) { return emu::ballot(p); }
 
-// <math.h> would take longer to compile than most kernels.
+// The float functions that every chip has. <math.h> would bring more, and is slow to compile.
 #define SDPA_UNARY(name) DEVICE float name(float x) { return __builtin_##name(x); }
 SDPA_UNARY(fabsf) SDPA_UNARY(floorf) SDPA_UNARY(ceilf) SDPA_UNARY(rintf) SDPA_UNARY(truncf) SDPA_UNARY(sqrtf)
 #undef SDPA_UNARY
-extern "C" float expf(float), exp2f(float), logf(float), log2f(float), log1pf(float), tanhf(float), powf(float, float);
 DEVICE float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
 DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-DEVICE float fmaxf(float a, float b) { return b != b ? a : a > b ? a : b; }
-DEVICE float fminf(float a, float b) { return b != b ? a : a < b ? a : b; }
+DEVICE float fmaxf(float a, float b) { return emu::max(a, b); }
+DEVICE float fminf(float a, float b) { return emu::min(a, b); }
 
 DEVICE float fast_exp2(float x) { return emu::exp2(x); }
 DEVICE float fast_log2(float x) { return emu::log2(x); }
@@ -50,7 +49,7 @@ DEVICE void store_release(int* at, int x) { emu::store_release(at, x); }
 DEVICE void pause() { emu::pause(); }
 
 DEVICE void wait_for_previous_kernel() { emu::wait_for_previous_kernel(); }
-DEVICE void allow_next_kernel() {}
+DEVICE void allow_next_kernel() { emu::allow_next_kernel(); }
 
 namespace ptx {
 
@@ -62,13 +61,20 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return word;
 }
 
-template <bool kTransposed> DEVICE void load_matrices(u32* r, u32 address) { emu::load_matrices(r, address, kTransposed); }
+template <bool kTransposed>
+DEVICE void load_matrices(u32* r, u32 address) {
+  emu::load_matrices(r, address, kTransposed);
+}
 template <class T> DEVICE void mma(float* d, const u32* a, const u32* b) {
   static_assert(kSame<T, f16> || kSame<T, bf16>);
   emu::mma(emu::kFormat<T>, d, a, b);
 }
 
+#if __CUDA_ARCH__ >= 900
 DEVICE void reduce_add4(float* at, const float* four) { emu::atomic_add4(at, four); }
+#else
+__attribute__((error("this instruction needs sm_90"))) void reduce_add4(float* at, const float* four);
+#endif
 
 DEVICE void copy_async(u32 to, const void* from, bool valid) { emu::copy_async(to, from, valid); }
 DEVICE void copy_async_commit() { emu::copy_async_commit(); }
