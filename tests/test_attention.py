@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.cases import BF16, E4M3, E5M2, F16, F32, Case
 from support.harness import backward_call, built, check, forward_call
-from support.places import CDNA, HOPPER, MMA, RDNA, emulated
+from support.places import CDNA, HOPPER, RDNA, emulated
 
 LENS = dict(b=4, sq=130, lens_q=(130, 65, 0, 1))
 CROSS = dict(b=4, sq=40, skv=150, lens_q=(40, 33, 1, 7), lens_kv=(150, 0, 77, 3))
@@ -85,7 +85,7 @@ CASES = {
     "fp8_paged": Case(**DECODE, dtype=E4M3, out_dtype=F16, page=16),
     "fp8_bias_softcap": Case(dtype=E4M3, bias="hqk", score_mod="softcap", score_outputs=True),
 }
-EMULATED = {"ragged": (HOPPER, RDNA), "dropout_dump": (CDNA,), "paged_prefill": (HOPPER, MMA)}
+EMULATED = {"ragged": (HOPPER, RDNA), "dropout_dump": (CDNA,), "paged_prefill": (HOPPER,)}
 
 
 @pytest.mark.parametrize("name", [emulated(name, *EMULATED.get(name, ())) for name in CASES])

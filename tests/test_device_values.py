@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.cases import Case
 from support.harness import backward_call, built, column, forward_call
+from support.places import CDNA, HOPPER, MMA, emulated
 
 PAGED = Case(b=2, h=4, hk=2, sq=40, skv=150, lens_q=(40, 7), lens_kv=(150, 33), page=32)
 
@@ -18,7 +19,7 @@ def assert_clamped_or_refused(call, message):
 
 
 @pytest.mark.parametrize("declare", [forward_call, backward_call])
-@pytest.mark.parametrize("ragged", [False, True], ids=["padded", "ragged"])
+@pytest.mark.parametrize("ragged", [emulated(False, CDNA, id="padded"), emulated(True, id="ragged")])
 def test_lengths_out_of_range(declare, ragged, place):
     call = built(declare(Case(b=3, sq=40, skv=70, lens_q=(40, 0, 9), lens_kv=(70, 5, 0), ragged=ragged), place))
     for name, wrong, message in [
@@ -33,7 +34,10 @@ def test_lengths_out_of_range(declare, ragged, place):
         call.inputs[name].write(right)
 
 
-@pytest.mark.parametrize("case", [PAGED, PAGED.but(sq=1, lens_q=(1, 1), page=128)], ids=["prefill", "decode"])
+@pytest.mark.parametrize(
+    "case",
+    [emulated(PAGED, MMA, id="prefill"), emulated(PAGED.but(sq=1, lens_q=(1, 1), page=128), HOPPER, id="decode")],
+)
 def test_page_numbers_out_of_range(case, place):
     """Entries that named the pool's first and last pages go past them, so clamping gives the same result."""
     call = built(forward_call(case, place))

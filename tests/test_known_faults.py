@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from support.cases import BF16, F16, F32, Case
 from support.harness import backward_call, built, check, check_backward, check_forward, forward_call
-from support.storage import Stored
+from support.places import HOPPER, RDNA
+from support.storage import Stored, allocate
 
 from sdpa_graph import get_stream
 
 
+@pytest.mark.emulated(RDNA)
 @pytest.mark.parametrize("tokens", [64, 65, 192])
 def test_unused_keys_of_a_tile_do_not_score_zero(tokens, place):
     case, given = Case(b=1, h=1, sq=tokens, d=32, scale=0.25, bias="bhqk"), dict(q=-4.0, k=4.0, bias=0.0)
@@ -68,7 +70,8 @@ def test_grid_limits(b, h, place):
     check(Case(b=b, h=h, sq=2, d=8), place)
 
 
-def test_pages_a_gibi_of_elements_apart(place):
+@pytest.mark.emulated(HOPPER)
+def test_pages_far_apart(place):
     """The pool has four pages, and the sequence reads 0, 2 and 3."""
     far = (2**30, 16 * 64, 64, 1)
     case = Case(b=1, sq=3, skv=48, lens_q=(3,), lens_kv=(48,), page=16, strides=dict(k=far, v=far))
@@ -105,7 +108,7 @@ def test_gradient_workspace_of_gigabytes(place):
     addresses = {}
     try:
         for name, size in sizes.items():
-            addresses[name] = call.device.allocate(size)
+            addresses[name] = allocate(call.device, size)
             call.device.fill(addresses[name], 0xFF, size, get_stream(call.handle))
         pack |= {call.tensors[name]: addresses[name] for name in outputs}
         call.graph.execute(pack, addresses["workspace"])

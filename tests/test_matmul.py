@@ -53,9 +53,16 @@ def test_narrow_factor_is_cast_on_load(stored, place):
     assert_product(call, call.graph.matmul(x, call.graph.identity(y).set_data_type(data_type(BF16))), a, b, BF16)
 
 
+def test_prologue_that_reads_only_coordinates(place):
+    call = Call(place)
+    (x, a), (y, b) = factor(call, "a", (2, 9, 16), F16), factor(call, "b", (2, 16, 8), F16)
+    rows = call.graph.gen_index(x, 1).set_data_type(data_type(F16))
+    assert_product(call, call.graph.matmul(rows, y), np.indices(a.shape)[1], b, F32)
+
+
 @pytest.mark.emulated(RDNA)
 def test_prologue_and_epilogue(place):
-    """exp(0) is 1, so a tile's unused columns must be zeroed after the prologue, not before."""
+    """Both prologues turn 0 into something else, so a tile's unused columns must be zeroed after them."""
     call = Call(place)
     g = call.graph
     (x, a), (y, b) = factor(call, "a", (2, 70, 40), F16), factor(call, "b", (1, 40, 24), F16)

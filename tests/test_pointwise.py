@@ -48,7 +48,6 @@ def test_ops_on_ordinary_values(place):
 
 @pytest.mark.emulated(CDNA)
 def test_ops_on_extreme_values(place):
-    """gelu and swish of -inf are -inf · 0, and 0 or NaN as the formula falls, so infinities have their own test."""
     values = np.array([0, 1, -1, 2, 0.5, -0.5, 33, -34, 80, -80, 1e-20, -1e-8, 12345.678, 1e9, -3e18, np.nan])
     assert_ops(FORWARD, place, np.repeat(values, len(values)), np.tile(values, len(values)), 5e-6, 1e-30)
 

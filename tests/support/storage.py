@@ -1,11 +1,25 @@
 """A tensor in a device's memory. Every byte starts as 0xFF, which is NaN in every float type, and so do guard bands."""
 
 import math
+import tempfile
 import weakref
 
 import numpy as np
+import pytest
 
+from sdpa_graph import DeviceError
+
+_HUGE = 1 << 30
 _PIECE = 1 << 16  # of a buffer that spans gigabytes, only the pieces that hold elements are ever touched
+
+
+def allocate(device, size):
+    try:
+        return device.allocate(size)
+    except (DeviceError, MemoryError) as error:
+        if size > _HUGE and "memory" in str(error).lower():
+            pytest.skip(f"the device has no room for {size >> 30} GB")
+        raise
 
 
 def guard_bytes(device):
@@ -46,8 +60,13 @@ class Stored:
         self._pieces = np.flatnonzero(touched).tolist()
         in_image = (np.cumsum(touched) - 1)[positions // _PIECE] * _PIECE + positions % _PIECE
         self._elements = in_image // self.dtype.itemsize
-        self._base = device.allocate(self._size)
-        weakref.finalize(self, device.free, self._base).atexit = False
+        if self._size > _HUGE and device.memory == "cpu":  # a sparse file takes no room, and nothing fills it
+            with tempfile.TemporaryFile() as file:
+                self._mapping = np.memmap(file, mode="w+", shape=self._size)
+            self._base = self._mapping.ctypes.data
+        else:
+            self._base = allocate(device, self._size)
+            weakref.finalize(self, device.free, self._base).atexit = False
         self.address = self._base + first
         self._written = np.full(
             (len(self._pieces) - 1) * _PIECE + self._size - self._pieces[-1] * _PIECE, 0xFF, np.uint8

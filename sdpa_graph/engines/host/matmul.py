@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from sdpa_graph.engines.host.blocks import pieces
 from sdpa_graph.engines.host.expression import Evaluator
 from sdpa_graph.engines.host.memory import Array, Memory, Region, rounded, within
@@ -40,7 +42,9 @@ def run_matmul(problem: Matmul, memory: Memory) -> None:
     def factor(operand: Operand, prologue: Evaluator, region: Region) -> Array:
         stored = memory.read(operand, region)
         values = prologue(within(operand, region), stored)
-        return stored if values is stored and operand.dtype == problem.dtype else rounded(values, problem.dtype)
+        if values is stored and operand.dtype == problem.dtype:
+            return stored
+        return np.broadcast_to(rounded(values, problem.dtype), stored.shape)
 
     *batch_dim, m, n = problem.c.dim
     k = problem.a.dim[-1]
