@@ -50,11 +50,11 @@ class EntryPoints:
 
 def launch_config(launch: Launch, may_overlap: bool) -> LaunchConfig:
     config = LaunchConfig((launch.blocks, 1, 1), (launch.kernel.threads, 1, 1), launch.kernel.shared_bytes)
-    attributes: list[tuple[int, int, tuple[int, ...]]] = []
+    attributes = []
     if launch.cluster > 1:
-        attributes.append((_CLUSTER_DIMENSION, 0, (launch.cluster, 1, 1)))
+        attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (launch.cluster, 1, 1)))
     if launch.overlaps_previous and may_overlap:
-        attributes.append((_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        attributes.append(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
     if attributes:
         config.attributes = (_LaunchAttribute * len(attributes))(*attributes)
         config.attribute_count = len(attributes)

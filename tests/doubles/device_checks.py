@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import struct
 import subprocess
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+import sdpa_graph as sg
 from sdpa_graph.backends.devices import open_device
 from sdpa_graph.backends.launch import (
     WORKSPACE,
@@ -87,6 +89,7 @@ def device():
     launched()
     before = [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))]
     yield open_device(f"{KIND}:1")
+    gc.collect()
     assert [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))] == before
 
 
@@ -196,6 +199,29 @@ def test_times_each_call(device, flush_cache):
     assert device.time_ms(functools.partial(run, [0, 0, 0], 0), 0, 3, flush_cache) == [2.0] * 3
     with pytest.raises(ZeroDivisionError):  # the fixture checks that nothing leaks
         device.time_ms(lambda: 1 / 0, 0, 3, flush_cache)
+
+
+def test_a_graph_runs_on_dlpack_arrays_of_its_own_device_only(device):
+    class Foreign:
+        def __init__(self, handle):
+            array = sg.DeviceArray((2, 4, 300, 64), np.float16, handle)
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    handle, stream = sg.create_handle(device.name), device.create_stream()
+    sg.set_stream(handle, stream)
+    graph = sg.pygraph(io_data_type=sg.data_type.HALF, handle=handle)
+    pack = {graph.tensor_like(array): array for array in (Foreign(handle) for _ in "qkv")}
+    o = graph.sdpa(*pack, generate_stats=False)[0].set_output(True)
+    graph.build()
+    workspace = sg.DeviceArray(graph.get_workspace_size(), handle=handle)
+    assert Foreign(handle).__dlpack_device__() == ({"cuda": 2, "hip": 10}[KIND], 1)
+    with pytest.raises(ValueError, match=f"on {KIND}:0, but the plan runs on {KIND}:1"):
+        graph.execute(pack | {o: Foreign(sg.create_handle(KIND))}, workspace)
+    assert launched() == []
+    graph.execute(pack | {o: Foreign(handle)}, workspace)
+    rows = launched()
+    assert {(row.device, row.stream) for row in rows} == {(1, stream)} and any("_fwd_" in row.name for row in rows)
+    device.destroy_stream(stream)
 
 
 @cuda_only

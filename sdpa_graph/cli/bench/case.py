@@ -13,7 +13,12 @@ from sdpa_graph.cli.bench.flags import FP8_PRECISIONS, Bias, Direction, Mask, Re
 
 Warn = Callable[[str], None]
 
-_DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp8": ml_dtypes.float8_e4m3fn}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp32": np.dtype(np.float32),
+    "fp8": np.dtype(ml_dtypes.float8_e4m3fn),
+}
 _MOST_SPLITS = 128
 
 
@@ -70,11 +75,11 @@ class Case:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(_DTYPES["fp8" if self.fp8 else self.precision])
+        return _DTYPES["fp8" if self.fp8 else self.precision]
 
     @property
     def output_dtype(self) -> np.dtype[Any]:
-        return np.dtype(_DTYPES[self.precision.removeprefix("fp8") or "fp8"])
+        return _DTYPES[self.precision.removeprefix("fp8") or "fp8"]
 
     @property
     def has_lengths(self) -> bool:
@@ -187,7 +192,7 @@ def _refuse_other_modes(flags: Mapping[str, Any]) -> None:
 
 def _extended(values: Sequence[int], count: int) -> tuple[int, ...]:
     """A short list repeats its last entry."""
-    return (*values[:count], *values[-1:] * (count - len(values)))
+    return (*values[:count], *[values[-1]] * (count - len(values)))
 
 
 def _warn_of_unread(flags: Mapping[str, Any], names: Sequence[str], read: int, warn: Warn) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,7 @@ from sdpa_graph.cli.bench.layouts import Array, Layout
 _FORWARD_TOLERANCES = {"fp16": 1e-3, "bf16": 1e-2, "fp32": 1e-5}
 _BACKWARD_TOLERANCES = {"fp16": 1e-2, "bf16": 1e-2, "fp32": 1e-4}
 _FP8_TOLERANCE = 1e-2
+_finfo: Callable[[Any], Any] = ml_dtypes.finfo  # knows bf16 and fp8 too
 _SCORES_AT_ONCE = 1 << 20
 _ROWS_PER_READ = 16  # reading a head's K and V costs about as much as scoring this many rows against them
 
@@ -66,8 +67,11 @@ class _Head:
     def __init__(self, reference: "Reference", sequence: int, head: int, k: Array, v: Array) -> None:
         self.case = case = reference.case
         self.head, self.k, self.v, self.queries = head, k, v, case.q.lengths[sequence]
-        self.stored = lambda name: reference.layouts[name].head(reference.arrays[name], sequence, head, self.queries)
+        self.reference, self.sequence = reference, sequence
         self.keep = reference.keep[sequence, head] if reference.keep is not None else None
+
+    def stored(self, name: str) -> Array:
+        return self.reference.layouts[name].head(self.reference.arrays[name], self.sequence, self.head, self.queries)
 
     def read(self, name: str, rows: Array) -> Array:
         return np.array(self.stored(name)[rows], np.float64)
@@ -128,7 +132,7 @@ class Reference:
         self.case, self.layouts, self.arrays, self.keep = case, layouts, arrays, keep
         # CK's reference rounds the weights as its kernels do, and this one is exact. That rounding is within the
         # tolerance for CK's default data, which is positive. Where terms cancel it is not, and is allowed for.
-        self._rounding = float(ml_dtypes.finfo(case.dtype).eps) / 2 if case.init != "uf" or case.fp8 else 0.0
+        self._rounding = float(_finfo(case.dtype).eps) / 2 if case.init != "uf" or case.fp8 else 0.0
 
     def expectations(self, sample: Sample) -> Iterator[Expected]:
         case, share = self.case, self.case.heads // self.case.kv_heads
@@ -159,7 +163,7 @@ class Reference:
         tolerance = _FORWARD_TOLERANCES.get(case.precision, _FP8_TOLERANCE)
         o, allowance = self._product(weights, head.v, tolerance)
         if case.fp8:
-            rounded = float(ml_dtypes.finfo(case.output_dtype).eps) / 2 * np.abs(o)
+            rounded = float(_finfo(case.output_dtype).eps) / 2 * np.abs(o)
             o, allowance = o * data.FP8_SCALE_O, (allowance + rounded) * data.FP8_SCALE_O
         yield "o", o, allowance
         if case.stats:
@@ -212,7 +216,7 @@ def _not_finite(case: Case, name: str, layout: Layout, flat: Array) -> str | Non
     if name in ("stats", "dbias"):
         return None
     signed, unsigned, sign = f"i{flat.itemsize}", f"u{flat.itemsize}", 1 << 8 * flat.itemsize - 1
-    largest = np.array(ml_dtypes.finfo(flat.dtype).max, flat.dtype).view(signed).item()
+    largest = np.array(_finfo(flat.dtype).max, flat.dtype).view(signed).item()
     for sequence, tokens in enumerate((case.kv if name in ("dk", "dv") else case.q).lengths):
         live = layout.view(flat, sequence, tokens)
         if live.view(signed).max(initial=0) > largest or live.view(unsigned).max(initial=0) > sign + largest:

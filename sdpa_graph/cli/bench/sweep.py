@@ -71,8 +71,16 @@ def _select(suites: Sequence[str], text: str) -> list[tuple[str, Entry]]:
 
 def _measure(suite: str, entry: Entry, inputs: Inputs, peers: Sequence[Peer], on_gpu: bool) -> Row:
     case = entry.case()
-    counts = {"flop": case.flop(), "bytes": case.bytes_moved(), "memory_bound": max(case.q.lengths) == 1}
-    row = Row(suite=suite, panel=entry.panel, label=entry.label, command=entry.command, timings={}, **counts)
+    row = Row(
+        suite=suite,
+        panel=entry.panel,
+        label=entry.label,
+        command=entry.command,
+        flop=case.flop(),
+        bytes=case.bytes_moved(),
+        memory_bound=max(case.q.lengths) == 1,
+        timings={},
+    )
     try:
         workload = Workload(case, inputs)
         if case.backward:
