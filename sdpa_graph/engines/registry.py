@@ -1,26 +1,17 @@
 """The engines in order of preference, and what each makes of a problem."""
 
-import importlib
 import os
 from typing import Any, NamedTuple
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.family import Config, Engine, Family
+from sdpa_graph.engines.hopper import HOPPER
+from sdpa_graph.engines.host import HOST
+from sdpa_graph.engines.portable import PORTABLE
 from sdpa_graph.problems import Problem
 
-
-def _present() -> tuple[Engine, ...]:
-    found = []
-    for name in ("hopper", "portable", "host"):
-        try:
-            found.append(getattr(importlib.import_module(f"sdpa_graph.engines.{name}"), name.upper()))
-        except Exception as error:
-            if os.environ.get("SDPA_GRAPH_ENGINE") == name:
-                raise error
-    return tuple(found)
-
-
-ENGINES = _present()
+ENGINES = (HOPPER, PORTABLE, HOST)
+_EXCLUDED = "SDPA_GRAPH_ENGINE names another engine"
 
 
 class Choice(NamedTuple):
@@ -43,6 +34,10 @@ def allowed_engines() -> tuple[Engine, ...]:
     if not allowed:
         raise ValueError(f"SDPA_GRAPH_ENGINE is {name!r}; use one of {', '.join(engine.name for engine in ENGINES)}")
     return allowed
+
+
+def excluded_engines() -> list[Refusal]:
+    return [Refusal(engine.name, _EXCLUDED) for engine in ENGINES if engine not in allowed_engines()]
 
 
 def _families(engine: Engine, problem: Problem) -> list[Family[Any, Any]]:
@@ -81,7 +76,7 @@ def named(name: str, problem: Problem, target: Target) -> Choice | Refusal | Non
             if (config := family.config_type.parse(name)) is None:
                 continue
             if engine not in allowed_engines():
-                return Refusal(name, "SDPA_GRAPH_ENGINE names another engine")
+                return Refusal(name, _EXCLUDED)
             verdict = family.why_not(problem, target) or _judge(engine, family, config, problem, target)
             return Refusal(name, verdict) if isinstance(verdict, str) else verdict
     return None

@@ -124,10 +124,9 @@ class Declaration:
         return tensor
 
     def _clone(self, model: Tensor, name: str) -> Tensor:
-        offsets = model._ragged_offset if model._ragged_offset in self._tensors else None
         clone = self.tensor(
-            model.get_dim(), model.get_stride(), model.get_data_type(), model._virtual, model._by_value, offsets,
-            model._reordering, name,
+            model.get_dim(), model.get_stride(), model.get_data_type(), model._virtual, model._by_value,
+            model._ragged_offset, model._reordering, name,
         )  # fmt: skip
         clone._constant, clone._compile_time = model._constant, model._compile_time
         return clone.set_alignment(model._alignment)

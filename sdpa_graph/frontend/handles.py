@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import index
 from typing import Literal
@@ -25,7 +25,7 @@ _numbers = itertools.count(1)
 
 
 def _queue(handle: int) -> Queue:
-    if not isinstance(handle, int) or handle not in QUEUES:
+    if not isinstance(handle, Hashable) or handle not in QUEUES:
         raise ValueError(f"{handle!r} is not a live handle; create_handle() makes one")
     return QUEUES[handle]
 

@@ -49,11 +49,11 @@ class PlanCache:
 
     def get(self, graph: Graph) -> Graph:
         """The built graph with this one's key: this one, on a miss. Execute it with a pack keyed by UIDs."""
-        key, mine = graph.key(), Future[Graph]()
+        key = graph.key()
         with self._lock:
             if found := self._hit(key):
                 return found
-            pending = self._building.setdefault(key, mine)
+            pending = self._building.setdefault(key, mine := Future[Graph]())
             self._misses += pending is mine
             self._hits += pending is not mine
         if pending is not mine:

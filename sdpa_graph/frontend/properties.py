@@ -22,10 +22,16 @@ class _StoredProperties(Stored):
 class DeviceProperties:
     _target: Target
 
+    @property
+    def arch(self) -> str | None:
+        """The chip's name, or None for the CPU."""
+        return self._target.arch.name if self._target.arch else None
+
     def serialize(self) -> str:
         target = self._target
-        arch = target.arch.name if target.arch else None
-        return _StoredProperties(kind=target.kind, arch=arch, multiprocessors=target.multiprocessors).dump().decode()
+        return (
+            _StoredProperties(kind=target.kind, arch=self.arch, multiprocessors=target.multiprocessors).dump().decode()
+        )
 
 
 def chip_target(name: str) -> Target:

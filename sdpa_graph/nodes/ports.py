@@ -85,7 +85,7 @@ class Ports:
     ) -> Operand:
         """Unless it is declared, the layout is dense, in the axis order of `like`."""
         tensor = self._at(port, self.node.outputs)
-        if tensor._by_value:
+        if tensor._by_value or tensor._constant is not None:
             self.fail(f"{self.label(port)} is an output, which cannot be passed by value")
         stride: Extents = ()
         if dim and not tensor._stride:
@@ -151,7 +151,8 @@ class Ports:
         new_dim, new_stride = scope.overrides.get(uid, ((), ()))
         dim, stride = new_dim or tensor._dim or dim, new_stride or tensor._stride or stride
         self._check_layout(label, dim, stride)
-        if tensor._by_value and (tensor._virtual or math.prod(dim) != 1):
+        by_value = tensor._by_value or tensor._constant is not None
+        if by_value and (tensor._virtual or math.prod(dim) != 1):
             self.fail(f"{label} is passed by value, so it must hold one element and cannot be virtual")
         if tensor._reordering:
             self.unsupported(f"{label} is reordered as {tensor._reordering.name}; only plain strided tensors are read")
@@ -165,7 +166,7 @@ class Ports:
 
         offsets = self._offsets(port, tensor._ragged_offset, dim[0]) if tensor._ragged_offset else None
         alignment = DEFAULT_ALIGNMENT if tensor._virtual else tensor._alignment
-        operand = scope.operands[tensor] = Operand(uid, dtype, dim, stride, offsets, tensor._by_value, alignment)
+        operand = scope.operands[tensor] = Operand(uid, dtype, dim, stride, offsets, by_value, alignment)
         first = 1 if offsets else 0
         if (span := span_of(dim[first:], stride[first:])) > MAX_ELEMENTS:
             self.fail(f"{label} spans {span} elements with strides {list(stride)}; the limit is {MAX_ELEMENTS}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sdpa_graph.engines.registry import ENGINES, Choice, Refusal, allowed_engines
+from sdpa_graph.engines.registry import Choice, excluded_engines
 from sdpa_graph.planning import tuning
 from sdpa_graph.planning.plan import NAME_SEPARATOR, Plan, describe_target
 from sdpa_graph.planning.shortlist import Shortlist
@@ -58,9 +58,7 @@ def _why_lower(choice: Choice, chosen: Choice) -> str:
 def explain(shortlist: Shortlist, in_use: Plan | None) -> Explanation:
     verdicts, names = [], []
     for n in range(len(shortlist.lowered.problems)):
-        refusals = [
-            Refusal(e.name, "SDPA_GRAPH_ENGINE names another engine") for e in ENGINES if e not in allowed_engines()
-        ]
+        refusals = excluded_engines()
         steps = list(shortlist.steps(n, refusals))
         for choice, program in steps:
             chosen = in_use.choices[n] if in_use else steps[0].choice
