@@ -104,6 +104,13 @@ def test_across_lanes(chip, lanes):
     assert got.T.tolist() == [[*first + 3 * t % lanes], [*first + 1], [ballot] * 128, [0xFF00FF66] * 128, [3] * 128]
 
 
+def test_readfirstlane_in_a_branch_reads_the_first_active_lane():
+    body = """if (t < 3) return;
+              a[t] = t % 2 ? __builtin_amdgcn_readfirstlane(t) : -__builtin_amdgcn_readfirstlane(10 * t);"""
+    run("gfx942", body, got := np.zeros(64, np.int32))
+    assert got.tolist() == [0, 0, 0, *[3, -40] * 30, 3]
+
+
 def test_permlanex16_reads_the_other_half():
     got = np.zeros(32, np.int32)
     body = "a[t] = __builtin_amdgcn_permlanex16(0, t, 0x89abcdef, 0x01234567, false, false);"

@@ -158,7 +158,7 @@ struct Wave {
   Block* block;
   Lane* lanes;
   int index, size;
-  u64 all, live, runnable, gathered = 0;  // sets of lanes
+  u64 all, live, runnable, gathered = 0, reading_first = 0;  // sets of lanes
   bool descending = false;
   u64 priority;
   const char* operation = nullptr;  // that the gathered lanes are in
@@ -318,6 +318,7 @@ void sleep_until(Lane& lane, Sleepers& sleepers, const char* what, Ready ready, 
 
 // waves.cpp
 bool gather(Lane& lane, const char* operation, void* operands);
+void finish_reading_first(Wave& wave);
 void leave_cluster(Lane& lane);
 
 // The last lane of the wave to call this runs `execute`, for all of them. Operations differ by the address of their

@@ -42,7 +42,10 @@ static void to_scheduler(Lane& lane) {
 }
 
 void suspend(Lane& lane) {
-  if (!lane.wave->runnable) return to_scheduler(lane);
+  if (!lane.wave->runnable) {
+    if (!lane.wave->reading_first) return to_scheduler(lane);
+    finish_reading_first(*lane.wave);
+  }
   Lane& next = first_runnable(*lane.wave);
   if (&next == &lane) return;
   running = &next;

@@ -44,6 +44,28 @@ u64 ballot(bool p) noexcept {
   return mine;
 }
 
+// Legal in a branch, so it waits only until no lane of the wave can go on.
+u32 read_first_lane(u32 x) noexcept {
+  Lane& lane = CALLER();
+  lane.operands = &x;
+  lane.wave->reading_first |= lane.bit;
+  lane.wave->runnable &= ~lane.bit;
+  suspend(lane);
+  return x;
+}
+
+void finish_reading_first(Wave& wave) {
+  wave.runnable = wave.reading_first;
+  while (wave.reading_first) {
+    const int first = __builtin_ctzll(wave.reading_first);
+    for (int lane = first; lane < wave.size; ++lane)
+      if (wave.reading_first >> lane & 1 && wave.lanes[lane].site == wave.lanes[first].site) {
+        operands_of<u32>(wave, lane) = operands_of<u32>(wave, first);
+        wave.reading_first &= ~wave.lanes[lane].bit;
+      }
+  }
+}
+
 static void open_barrier(Barrier& barrier) {
   for (Wave* wave : barrier.waves) wave->clock.join(barrier.clock);
   barrier.waves.clear();

@@ -68,7 +68,7 @@ DEVICE u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selectors) {
 // ---- Across lanes
 
 DEVICE int __builtin_amdgcn_ds_bpermute(int byte_address, int x) { return emu::shuffle(x, u32(byte_address) / 4); }
-DEVICE int __builtin_amdgcn_readfirstlane(int x) { return emu::shuffle(x, 0); }
+DEVICE int __builtin_amdgcn_readfirstlane(int x) { return emu::read_first_lane(x); }
 DEVICE u64 __builtin_amdgcn_ballot_w64(bool p) { return emu::ballot(p); }
 
 #if SDPA_LANES == 32

@@ -74,6 +74,8 @@ enum class Atom {
   kMfma16x16x4, kMfma32x32x2, kMfma16x16x16, kMfma32x32x8, kMfma16x16x32, kMfma32x32x16, kWmmaGfx11, kWmmaGfx12
 };
 void matrix_atom(Atom atom, Format format, float* d, const void* a, const void* b) noexcept;
+// The value of the lowest lane that takes the same branch. As on the chip, the compiler may reuse a result.
+__attribute__((const)) u32 read_first_lane(u32 x) noexcept;
 u64 read_transposed(const void* at) noexcept;
 
 }  // namespace emu
