@@ -25,6 +25,7 @@ from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg
 from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, I64, Address, Map, Ptr, Struct
+from sdpa_graph.engines.portable.bias_gradient import bias_gradient
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, TensorArg, tensor_arg
 from sdpa_graph.problems.attention import Attention, Backward
@@ -202,6 +203,7 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
             if address:
                 launches.append(passes.sum_parts(gradient, features, args, address, count))
         launches += passes.sink_gradient(problem, features, args, deltas)
+        launches += bias_gradient(problem, target, features, args, deltas)
         launches += passes.rng_dump(a, features, args)
         return Program(tuple(launches), workspace_bytes=workspace.size, deterministic=ordered or not fused)
 
