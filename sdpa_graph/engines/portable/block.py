@@ -22,7 +22,8 @@ _GLOBAL_BYTES = 40  # from the L2 cache
 _VECTOR_OPERATIONS = 128
 _BARRIER_CYCLES = 100
 _START_CYCLES = 4000  # a block's first loads and last stores
-_OTHER_REGISTERS = 40  # for addresses, counters and the factors in flight
+_UNIFORM_REGISTERS = 224  # an estimate up to this fits 256
+_OTHER_REGISTERS = {"nvidia": 40, "amd": 48}  # for addresses, counters and factors; fitted to the compilers' counts
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Block:
     @property
     def registers(self) -> int:
         """An estimate, for one thread."""
-        return self.kept_bytes // (4 * self.threads) + _OTHER_REGISTERS + 16 * (self.atom.copies - 1)
+        return self.kept_bytes // (4 * self.threads) + _OTHER_REGISTERS[self.arch.vendor] + 8 * (self.atom.copies - 1)
 
     def register_budget(self, resident: int = 1) -> int:
         waves_per_simd = ceil_div(self.waves * resident, SIMDS)
@@ -101,6 +102,8 @@ class Block:
         )
         exposed = (sum(busy) - max(busy)) * 0.6 / max(1.0, waves_per_simd) ** 0.5
         spilling = 1 + max(0, self.registers - self.register_budget(resident)) / 8
+        if self.arch.thread_registers > 256 and self.registers > _UNIFORM_REGISTERS:
+            spilling *= 1.15
         return (max(busy) + exposed + self.barriers * _BARRIER_CYCLES / resident) * spilling
 
     def time_us(self, blocks: int, steps: float, target: Target) -> float:
@@ -113,6 +116,9 @@ class Block:
         self, name: str, header: str, params: type[Struct], definitions: str, resident: int, more: Choices
     ) -> Kernel:
         arch = self.arch
+        # With over 256 registers, CDNA's compiler keeps sums apart from the others, and copies them to and fro.
+        if arch.thread_registers > 256 and self.registers <= _UNIFORM_REGISTERS:
+            resident = max(resident, ceil_div(2 * SIMDS, self.waves))
         chip = {"copies_asynchronously": arch.copies_asynchronously, "atomic_floats": arch.atomic_floats}
         cfg = constants("Cfg", {"threads": self.threads, **self.atom.constants(), **chip, **self.choices, **more})
         definitions += cfg + constants("Shared", self.shared.offsets)

@@ -80,6 +80,8 @@ def _block(shape: Shape, c: ForwardConfig) -> Block:
     block.barriers = 2 * c.slices
     scores = 4 * c.queries * c.keys * (3 if shape.busy_scores else 2) // 2
     block.kept_bytes = 4 * c.queries * width_v + scores + waiting + c.held * q_bytes * block.atom.copies
+    if shape.arch.vendor == "amd":  # its compiler keeps the softmax's state, and P beside the scores
+        block.kept_bytes += 64 * block.threads
     return block
 
 

@@ -152,11 +152,19 @@ template <class T, int kCount, class Word> DEVICE Vector<T, kCount> gather(const
   return v;
 }
 
+// Clang 18 sinks a WMMA to its result's first use, past barriers and branches, and spills the factors meanwhile.
+template <class Sums> DEVICE void keep_in_place(Sums& sums) {
+#if !defined(__GFX9__) && !defined(SDPA_EMULATE)
+  asm volatile("" : "+v"(sums));
+#endif
+}
+
 // Each of these is d += a * b, for factors of type T. A lane gives its elements of `a` and `b` packed in words.
 #define SDPA_MATRIX(instruction, Factor, kFactors, kResults, ...)                                              \
   do {                                                                                                         \
     auto sums = __builtin_amdgcn_##instruction(gather<Factor, kFactors>(a), gather<Factor, kFactors>(b),       \
                                                gather<float, kResults>(d) __VA_OPT__(,) __VA_ARGS__);          \
+    keep_in_place(sums);                                                                                       \
     copy_bytes(d, &sums, sizeof(sums));                                                                        \
   } while (false)
 

@@ -13,3 +13,12 @@ template <class T> DEVICE T opaque(T x) {
 #endif
   return x;
 }
+
+// Keeps what is derived from x inside the loop. AMD's compiler would hoist every address, and then spill them.
+// NVIDIA's recomputes them by itself when registers run short.
+template <class T> DEVICE T pinned(T x) {
+#if defined(SDPA_AMD) && !defined(SDPA_EMULATE)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}

@@ -24,23 +24,22 @@ class StagedTerms {
 
  public:
   DEVICE void start(const GradientInputs& in, const Sequence& sequence, int head, int first_query) {
-    waiting = RowTerms(in, sequence, head, first_query + u32(thread_index()) % Cfg::kQueries);
+    waiting = RowTerms(in, sequence, head, first_query + pinned(u32(thread_index())) % Cfg::kQueries);
   }
   DEVICE void land(int stage) const {
-    if (thread_index() >= Cfg::kQueries) return;
-    array(stage, 0)[thread_index()] = waiting.shift();
-    array(stage, 1)[thread_index()] = waiting.delta();
+    if (int n = pinned(thread_index()); n < Cfg::kQueries) array(stage, 0)[n] = waiting.shift(), array(stage, 1)[n] = waiting.delta();
   }
 
-  static DEVICE float shift(int stage, int e) { return read(array(stage, 0), e); }
-  static DEVICE float delta(int stage, int e) { return read(array(stage, 1), e); }
+  // Of score e on a line that starts at query `first` of the tile.
+  static DEVICE float shift(int stage, int first, int e) { return read(array(stage, 0) + first, e); }
+  static DEVICE float delta(int stage, int first, int e) { return read(array(stage, 1) + first, e); }
 
  private:
   static DEVICE float* array(int stage, int which) {
     return reinterpret_cast<float*>(shared_memory() + Shared::kTerms) + (2 * stage + which) * Cfg::kQueries;
   }
   static DEVICE float read(const float* terms, int e) {
-    const float* run = terms + ScoreShare::first_column() + ScoreShare::offset(e - e % Atom::kRun);
+    const float* run = terms + ScoreShare::offset(e - e % Atom::kRun);
     return (*reinterpret_cast<const Run<float, Atom::kRun>*>(run))[e % Atom::kRun];
   }
 
@@ -109,9 +108,10 @@ struct KeyBlock {
         if (kStartsEarly) start(next, next_stage);
         multiply<ScoreShare, Cfg::kWidthV>(dp, v_lines, rows_of(do_tile));
       }
-      place.first = query + ScoreShare::first_column();
+      const int first = ScoreShare::first_column();
+      place.first = query + first;
       gradients.apply(s, dp, sequence, place, band.cuts({query, query + Cfg::kQueries}, {first_key, first_key + Cfg::kKeys}), dropout,
-                      [&](int, int e) { return terms.shift(stage, e); }, [&](int, int e) { return terms.delta(stage, e); });
+                      [&](int, int e) { return terms.shift(stage, first, e); }, [&](int, int e) { return terms.delta(stage, first, e); });
 
       const ScoreTile p_tile(Shared::kP), ds_tile(Shared::kDs);
       if (Cfg::kSharers > 1) store_tile<ScoreShare>(p_tile, s);

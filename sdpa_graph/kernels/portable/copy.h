@@ -38,7 +38,7 @@ template <class Tile, class Source> class Copy {
   DEVICE Copy(Tile to, Source from) : tile(to), source(from) {}
 
   DEVICE void start(int row, int column = 0, int stage = 0) {
-    first_row = row, first_column = column, tile_stage = stage;
+    thread = pinned(thread_index()), first_row = row, first_column = column, tile_stage = stage;
     if constexpr (Source::kChunked) {
       if (!takes_part()) return;
 #pragma unroll
@@ -51,6 +51,7 @@ template <class Tile, class Source> class Copy {
   }
 
   DEVICE void land() {
+    thread = pinned(thread_index());
     if (!takes_part()) return;
     if constexpr (kDirect) {
 #ifndef SDPA_AMD
@@ -62,8 +63,10 @@ template <class Tile, class Source> class Copy {
       for (int pass = 0; pass < kPasses; ++pass)
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          if constexpr (kVerbatim) place(pass, panel).template as<Run<T, kRun>>() = waiting[pass][panel];
-          else convert(pass, panel, [&](int i) { return waiting[pass][panel][i]; });
+          Run<Stored, kRun> run;
+          run.assign(waiting[pass][panel]);
+          if constexpr (kVerbatim) place(pass, panel).template as<Run<T, kRun>>() = run;
+          else convert(pass, panel, [&](int i) { return run[i]; });
         }
     } else {
 #pragma unroll 1
@@ -76,9 +79,9 @@ template <class Tile, class Source> class Copy {
   }
 
  private:
-  static DEVICE int own_row() { return u32(thread_index()) / kAcross; }
-  static DEVICE int own_column() { return u32(thread_index()) % kAcross * kRun; }
-  static DEVICE bool takes_part() { return kDown <= Tile::kRows || own_row() < Tile::kRows; }
+  DEVICE int own_row() const { return thread / kAcross; }
+  DEVICE int own_column() const { return thread % kAcross * kRun; }
+  DEVICE bool takes_part() const { return kDown <= Tile::kRows || own_row() < Tile::kRows; }
 
   DEVICE const Stored* row_at(int pass, u32 column) const {
     const char* top = reinterpret_cast<const char*>(source.origin + column);
@@ -100,8 +103,9 @@ template <class Tile, class Source> class Copy {
       ptx::copy_async(place(pass, panel).address(ptx::shared_address(shared_memory())), from, exists(pass, panel));
 #endif
     } else {
-      waiting[pass][panel] = {};
-      if (exists(pass, panel)) waiting[pass][panel] = *reinterpret_cast<const Run<Stored, kRun>*>(from);
+      Run<Stored, kRun> run = {};
+      if (exists(pass, panel)) run = *reinterpret_cast<const Run<Stored, kRun>*>(from);
+      waiting[pass][panel].assign(run);
     }
   }
 
@@ -115,6 +119,7 @@ template <class Tile, class Source> class Copy {
 
   Tile tile;
   Source source;
+  u32 thread;
   int first_row, first_column, tile_stage;
   Run<Stored, kRun> waiting[kDirect || !Source::kChunked ? 1 : kPasses][kPanels];
 };

@@ -56,8 +56,8 @@ DEVICE void store_split(const ForwardParams& p, const Sequence& sequence, const 
     bool live = place.line[l] < sequence.len_q;
     PartialRow partial(p.attention, p.splits, sequence.batch, place.head[l], place.line[l], split);
     RowTotal total = total_of(l);
-    if (live && slice == 0 && Atom::lane_column() == 0) *partial.total = total;
-    store_line<OutputShare, Features::kDimV % 4 == 0>(live ? partial.output + slice * Cfg::kWidthV : nullptr,
+    if (live && slice == 0 && ScoreShare::first_column() == 0) *partial.total = total;
+    store_line<OutputShare, Features::kDimV % 4 == 0>(partial.output + slice * Cfg::kWidthV, live,
                                                       Features::kDimV - slice * Cfg::kWidthV, 1,
                                                       [&](int e) { return out[OutputShare::index(l, e)]; });
   }
@@ -72,13 +72,13 @@ DEVICE void store_output(const ForwardParams& p, const Sequence& sequence, const
 #pragma unroll
   for (int l = 0; l < OutputShare::kLines; ++l) {
     int head = place.head[l], query = place.line[l];
-    float normaliser = finish_row(a, p.rows, sequence, head, query, total_of(l), slice == 0 && Atom::lane_column() == 0);
+    float normaliser = finish_row(a, p.rows, sequence, head, query, total_of(l), slice == 0 && ScoreShare::first_column() == 0);
     float factor = normaliser * scale.value;
     amax_s = fmaxf(amax_s, normaliser);
 #pragma unroll
     for (int e = 0; e < OutputShare::kPerLine; ++e) amax_o = fmaxf(amax_o, fabsf(out[OutputShare::index(l, e)] *= factor));
     auto* row = row_of<Cfg::Output>(p.o, sequence.batch, head, query) + slice * Cfg::kWidthV * p.o.stride[3];
-    store_line<OutputShare, Cfg::kChunkedOutputs>(query < stored_rows(p.o, sequence.len_q, a.seq_q) ? row : nullptr,
+    store_line<OutputShare, Cfg::kChunkedOutputs>(row, query < stored_rows(p.o, sequence.len_q, a.seq_q),
                                                   Features::kDimV - slice * Cfg::kWidthV, p.o.stride[3],
                                                   [&](int e) { return out[OutputShare::index(l, e)] * scale.storage; });
   }

@@ -29,9 +29,8 @@ DEVICE void store_gradient(const GradientArg& out, GradientRows rows, int first_
 #pragma unroll
   for (int l = 0; l < S::kLines; ++l) {
     int token = first_token + S::first_line() + S::line_offset(l);
-    T* row = token < stored_rows(t, rows.live, rows.declared) ? origin + token * t.stride[2] : nullptr;
-    store_line<S, Cfg::kChunkedOutputs>(row, rows.dim - first_feature, t.stride[3],
-                                        [&](int e) { return sums[S::index(l, e)] * scale * to_storage; });
+    store_line<S, Cfg::kChunkedOutputs>(origin + token * t.stride[2], token < stored_rows(t, rows.live, rows.declared),
+                                        rows.dim - first_feature, t.stride[3], [&](int e) { return sums[S::index(l, e)] * scale * to_storage; });
   }
   S::for_each([&](int, int, int i) { amax = fmaxf(amax, fabsf(sums[i] * scale)), sums[i] = 0.f; });
   if (Features::kFp8) raise_amax(out.amax, amax);

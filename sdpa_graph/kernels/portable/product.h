@@ -2,21 +2,24 @@
 //
 // One header of atoms/ is included before this one. Its Atom is a kLines x kColumns result, kDepth deep, of one wave:
 //
-//   kLinesPerLane, lane_line()               a lane's lines are lane_line() + 8 * l
-//   kPerLine, lane_column(), offset(e)       and its columns lane_column() + offset(e), in runs of kRun
+//   kLinesPerLane, lane_line(lane)           a lane's lines are lane_line + 8 * l
+//   kPerLine, lane_column(lane), offset(e)   and its columns lane_column + offset(e), in runs of kRun
 //   index(l, e), kLaneBits                   as in common/fragment.h
 //   across(x, combine)                       reduces over the lanes that share a line
-//   lines<kTransposed>(tile), columns<kTransposed>(tile)     read a factor whose depth goes along the tile's rows,
-//                                                            or if kTransposed down them
-//   lines_of(value)                          makes a factor of a lane's results value(l, e), over kDepth columns
+//   lines<kTransposed>(tile, lane)           reads a factor whose depth goes along the tile's rows, or down them
+//   columns<kTransposed>(tile, lane)
+//   lines_of(value, lane)                    makes a factor of a lane's results value(l, e), over kDepth columns
 //   multiply(sums, lines, columns)
 //   kUnrolls                                 whether a loop over the depth is short enough to unroll
+//   kReadsAhead                              whether to read the next column factor before multiplying by this one
 #pragma once
 
 #include "portable/tile.h"
 
 constexpr int kWaves = Cfg::kThreads / kWaveSize;
 constexpr int kAtomResults = Atom::kLinesPerLane * Atom::kPerLine;
+
+DEVICE u32 own_lane() { return pinned(u32(thread_index())) % kWaveSize; }
 
 DEVICE u32 wave_index() {
 #ifdef SDPA_AMD
@@ -43,8 +46,8 @@ struct Share {
   static DEVICE int wave_column() { return wave_index() / kLineWaves % kColumnWaves * Atom::kColumns; }
 
   // A thread's lines are first_line() + line_offset(l), and its columns first_column() + offset(e).
-  static DEVICE int first_line() { return wave_line() + Atom::lane_line(); }
-  static DEVICE int first_column() { return wave_column() + Atom::lane_column(); }
+  static DEVICE int first_line() { return wave_line() + Atom::lane_line(own_lane()); }
+  static DEVICE int first_column() { return wave_column() + Atom::lane_column(own_lane()); }
   static DEVICE constexpr int line_offset(int l) { return l / Atom::kLinesPerLane * Atom::kLines + l % Atom::kLinesPerLane * 8; }
   static DEVICE constexpr int offset(int e) { return e / Atom::kPerLine * kColumnStep + Atom::offset(e % Atom::kPerLine); }
   static DEVICE constexpr int atom_index(int down, int across) { return (down * kAcross + across) * kAtomResults; }
@@ -69,11 +72,11 @@ template <class Tile, bool kTransposed> struct InTile {
   static constexpr bool kInRegisters = false;
   Tile tile;
 
-  template <class S> DEVICE Atom::Lines lines(int down, int step) const {
-    return Atom::lines<kTransposed>(at(S::wave_line(), down * Atom::kLines, step));
+  template <class S> DEVICE Atom::Lines lines(int down, int step, u32 lane) const {
+    return Atom::lines<kTransposed>(at(S::wave_line(), down * Atom::kLines, step), lane);
   }
-  template <class S> DEVICE Atom::Columns columns(int across, int step) const {
-    return Atom::columns<kTransposed>(at(S::wave_column(), across * S::kColumnStep, step));
+  template <class S> DEVICE Atom::Columns columns(int across, int step, u32 lane) const {
+    return Atom::columns<kTransposed>(at(S::wave_column(), across * S::kColumnStep, step), lane);
   }
 
  private:
@@ -91,9 +94,9 @@ template <class Earlier> struct InResults {
   static_assert(Earlier::kColumnStep == Atom::kColumns);
   const typename Earlier::Values& values;
 
-  template <class> DEVICE Atom::Lines lines(int down, int step) const {
+  template <class> DEVICE Atom::Lines lines(int down, int step, u32 lane) const {
     constexpr int kPerStep = Atom::kPerLine * Atom::kDepth / Atom::kColumns;
-    return Atom::lines_of([&](int l, int e) { return values[Earlier::index(down * Atom::kLinesPerLane + l, step * kPerStep + e)]; });
+    return Atom::lines_of([&](int l, int e) { return values[Earlier::index(down * Atom::kLinesPerLane + l, step * kPerStep + e)]; }, lane);
   }
 };
 
@@ -107,13 +110,13 @@ template <class S, class Tile, bool kHeld> class Resident {
   DEVICE explicit Resident(Tile tile) : source{tile} {
     if constexpr (kHeld) {
 #pragma unroll
-      for (int n = 0; n < S::kDown * kSteps; ++n) held[n] = source.template lines<S>(n / kSteps, n % kSteps);
+      for (int n = 0; n < S::kDown * kSteps; ++n) held[n] = source.template lines<S>(n / kSteps, n % kSteps, lane_index());
     }
   }
 
-  template <class> DEVICE Atom::Lines lines(int down, int step) const {
+  template <class> DEVICE Atom::Lines lines(int down, int step, u32 lane) const {
     if constexpr (kHeld) return held[down * kSteps + step];
-    else return source.template lines<S>(down, step);
+    else return source.template lines<S>(down, step, lane);
   }
 
  private:
@@ -121,20 +124,36 @@ template <class S, class Tile, bool kHeld> class Resident {
   Atom::Lines held[kHeld ? S::kDown * kSteps : 1];
 };
 
+// AMD's scheduler would read whole tiles ahead and spill them. It is held to the order of the source.
+DEVICE void end_of_atom() {
+#ifdef SDPA_AMD
+  amdgcn::keep_order();
+#endif
+}
+
 template <class S, int kDepth, class LineFactor, class ColumnFactor>
 DEVICE void multiply(typename S::Values& sums, const LineFactor& line_factor, const ColumnFactor& column_factor) {
   static_assert(kDepth % Atom::kDepth == 0);
   constexpr int kSteps = kDepth / Atom::kDepth, kUnrolled = Atom::kUnrolls || LineFactor::kInRegisters ? kSteps : 1;
+  const u32 lane = own_lane();
+  Atom::Columns ahead;
+  if (Atom::kReadsAhead) ahead = column_factor.template columns<S>(0, 0, lane);
 #pragma unroll kUnrolled
   for (int step = 0; step < kSteps; ++step) {
     Atom::Lines lines[S::kDown];
 #pragma unroll
-    for (int down = 0; down < S::kDown; ++down) lines[down] = line_factor.template lines<S>(down, step);
+    for (int down = 0; down < S::kDown; ++down) {
+      lines[down] = line_factor.template lines<S>(down, step, lane);
+      if (!Atom::kReadsAhead) end_of_atom();
+    }
 #pragma unroll
     for (int across = 0; across < S::kAcross; ++across) {
-      Atom::Columns columns = column_factor.template columns<S>(across, step);
+      Atom::Columns columns = Atom::kReadsAhead ? ahead : column_factor.template columns<S>(across, step, lane);
+      if (int next = step * S::kAcross + across + 1; Atom::kReadsAhead && next < kSteps * S::kAcross)
+        ahead = column_factor.template columns<S>(next % S::kAcross, next / S::kAcross, lane);
 #pragma unroll
       for (int down = 0; down < S::kDown; ++down) Atom::multiply(sums + S::atom_index(down, across), lines[down], columns);
+      end_of_atom();
     }
   }
 }

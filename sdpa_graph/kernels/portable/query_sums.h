@@ -40,7 +40,7 @@ class QuerySums {
  private:
   template <class S, class F> DEVICE void for_each_run(int head, int first_query, F f) const {
     int strip = u32(first_query + S::wave_line()) / Atom::kLines;
-    u32 inside = S::wave_column() * Atom::kLines + lane_index() * kWidth;
+    u32 inside = S::wave_column() * Atom::kLines + own_lane() * kWidth;
     i64 before = opaque(start + head * head_stride);
     float* own = reinterpret_cast<float*>(data + opaque(before + u64(u32(strip)) * kStripBytes + inside * 4));
 #pragma unroll

@@ -12,15 +12,16 @@ template <class S, class Tile> DEVICE void store_tile(Tile tile, const typename 
 #pragma unroll
     for (int e = 0; e < S::kPerLine; e += Atom::kRun)
       own.stepped(S::line_offset(l), S::offset(e)).template as<Run<T, Atom::kRun>>() =
-          narrow<T, Atom::kRun>([&](int i) { return values[S::index(l, e + i)]; });
+          narrow<T, Atom::kRun, true>([&](int i) { return values[S::index(l, e + i)]; });
 }
 
-// Writes value(e) to column e of one of a thread's lines, for the columns below `columns`. `row` is null for a line
-// that is not stored. kChunked is as in copy.h. The whole wave calls this together.
+// Writes value(e) to column e of one of a thread's lines, for the columns below `columns`. Only a line that is
+// `stored` is written. kChunked is as in copy.h. The whole wave calls this together.
 template <class S, bool kChunked, class T, class Value>
-DEVICE void store_line(T* row, int columns, i64 column_stride, Value value) {
+DEVICE void store_line(T* row, bool stored, int columns, i64 column_stride, Value value) {
   constexpr int kRun = Atom::kRun < kPerChunk<T> ? Atom::kRun : kPerChunk<T>;
   constexpr bool kFloats = kSame<T, float> || kNarrowFloat<T>;
+  const int own = S::first_column();
   auto exists = [&](int first, int e) { return round_up(S::offset(e) + 1, S::kColumnStep) <= columns || first + S::offset(e) < columns; };
   if constexpr (kChunked && kFloats && kRun == 2 && sizeof(T) == 2) {
     // Neighbours trade runs, so that each store of the wave fills whole 32-byte sectors.
@@ -32,24 +33,24 @@ DEVICE void store_line(T* row, int columns, i64 column_stride, Value value) {
       u32 traded = shuffle_xor(odd ? near : far, 1);
       runs[e / 4] = {odd ? traded : near, odd ? far : traded};
     }
-    if (!row) return;
-    int first = opaque(S::first_column() + (odd ? 6 : 0));
+    if (!stored) return;
+    int first = opaque(own + (odd ? 6 : 0));
 #pragma unroll
     for (int e = 0; e < S::kPerLine; e += 4)
       if (exists(first, e)) *reinterpret_cast<Run<T, 4>*>(row + first + S::offset(e)) = runs[e / 4];
-  } else if (!row) {
+  } else if (!stored) {
     return;
   } else if constexpr (kChunked && kFloats && kRun * sizeof(T) >= 4) {
 #pragma unroll
     for (int e = 0; e < S::kPerLine; e += kRun)
-      if (exists(S::first_column(), e))
-        *reinterpret_cast<Run<T, kRun>*>(row + S::first_column() + S::offset(e)) = narrow<T, kRun>([&](int i) { return value(e + i); });
+      if (exists(own, e))
+        *reinterpret_cast<Run<T, kRun>*>(row + own + S::offset(e)) = narrow<T, kRun>([&](int i) { return value(e + i); });
   } else {
     if (kChunked) column_stride = 1;
 #pragma unroll
     for (int e = 0; e < S::kPerLine; ++e) {
-      if (!exists(S::first_column(), e)) continue;
-      T& element = (row + S::first_column() * column_stride)[S::offset(e) * column_stride];
+      if (!exists(own, e)) continue;
+      T& element = (row + own * column_stride)[S::offset(e) * column_stride];
       if constexpr (kFloats) element = from_float<T>(value(e));
       else element = value(e);
     }

@@ -12,14 +12,30 @@ template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount *
     copy_bytes(elements, word, sizeof(word));
     return elements[i];
   }
+
+  // Word by word, because clang keeps a run in scratch memory if it is copied whole under a condition.
+  DEVICE void assign(const Run& other) {
+#pragma unroll
+    for (int w = 0; w < int(sizeof(word) / 4); ++w) word[w] = other.word[w];
+  }
 };
 
+// As pack2, for a factor that the kernel itself computed. Most AMD chips round to bf16 in software, where it saves
+// three instructions in four to round ties away from zero.
+template <class T> DEVICE u32 pack_factors(float low, float high) {
+#if defined(SDPA_AMD) && !defined(__gfx950__)
+  if constexpr (kSame<T, bf16>) return amdgcn::join_halves(bit_cast<u32>(low) + 0x8000, bit_cast<u32>(high) + 0x8000, true);
+#endif
+  return pack2<T>(low, high);
+}
+
 // The run whose element i is value(i), rounded.
-template <class T, int kCount, class Value> DEVICE Run<T, kCount> narrow(Value value) {
+template <class T, int kCount, bool kFactors = false, class Value> DEVICE Run<T, kCount> narrow(Value value) {
   Run<T, kCount> run;
 #pragma unroll
   for (int w = 0; w < int(sizeof(run) / 4); ++w) {
     if constexpr (sizeof(T) == 4) run.word[w] = bit_cast<u32>(T(value(w)));
+    else if constexpr (kFactors) run.word[w] = pack_factors<T>(value(2 * w), value(2 * w + 1));
     else if constexpr (sizeof(T) == 2) run.word[w] = pack2<T>(value(2 * w), value(2 * w + 1));
     else run.word[w] = pack2<T>(value(4 * w), value(4 * w + 1)) | pack2<T>(value(4 * w + 2), value(4 * w + 3)) << 16;
   }

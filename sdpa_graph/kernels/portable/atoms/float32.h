@@ -6,12 +6,12 @@
 struct Float32Atom {
   static constexpr int kLines = 16, kColumns = 16, kDepth = kWaveSize / 4;
   static constexpr int kLinesPerLane = 1, kPerLine = kLines * kColumns / kWaveSize, kRun = 4, kLaneBits = kDepth - 4;
-  static constexpr bool kUnrolls = false;
+  static constexpr bool kUnrolls = false, kReadsAhead = false;
 
   struct alignas(16) Four { float at[4]; };
 
-  static DEVICE int lane_line() { return u32(thread_index()) % 16; }
-  static DEVICE int lane_column() { return u32(thread_index()) % kWaveSize / 16 * 4; }
+  static DEVICE int lane_line(u32 lane) { return lane % 16; }
+  static DEVICE int lane_column(u32 lane) { return lane / 16 * 4; }
   static DEVICE constexpr int offset(int e) { return e / 4 * kDepth + e % 4; }
   static DEVICE constexpr int index(int, int e) { return e; }
 

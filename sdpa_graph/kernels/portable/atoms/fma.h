@@ -9,12 +9,12 @@ struct Atom : Float32Atom {
   struct Lines { Four half[2]; };
   struct Columns { float at[kPerLine][kDepth]; };
 
-  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at) {
-    return {along_depth<kTransposed>(at, lane_line(), 0), along_depth<kTransposed>(at, lane_line(), 4)};
+  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at, u32 lane) {
+    return {along_depth<kTransposed>(at, lane_line(lane), 0), along_depth<kTransposed>(at, lane_line(lane), 4)};
   }
 
-  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at) {
-    Tile own = kTransposed ? at.moved(0, lane_column()) : at.moved(lane_column(), 0);
+  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at, u32 lane) {
+    Tile own = kTransposed ? at.moved(0, lane_column(lane)) : at.moved(lane_column(lane), 0);
     Columns factor;
 #pragma unroll
     for (int row = 0; row < 8; ++row)
@@ -27,13 +27,13 @@ struct Atom : Float32Atom {
     return factor;
   }
 
-  template <class Value> static DEVICE Lines lines_of(Value value) {
+  template <class Value> static DEVICE Lines lines_of(Value value, u32 lane) {
     Lines factor;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float own = value(0, i), other = shuffle_xor(own, 16);
-      factor.half[0].at[i] = lane_column() ? other : own;
-      factor.half[1].at[i] = lane_column() ? own : other;
+      factor.half[0].at[i] = lane_column(lane) ? other : own;
+      factor.half[1].at[i] = lane_column(lane) ? own : other;
     }
     return factor;
   }

@@ -7,13 +7,13 @@ struct Atom {
   using T = Cfg::Element;
   static constexpr int kLines = 16, kColumns = 16, kDepth = 16;
   static constexpr int kLinesPerLane = 2, kPerLine = 4, kRun = 2, kLaneBits = 6;
-  static constexpr bool kUnrolls = true;
+  static constexpr bool kUnrolls = true, kReadsAhead = false;  // NVIDIA's compiler does that itself
 
   struct Lines { u32 word[4]; };
   struct Columns { u32 word[4]; };
 
-  static DEVICE int lane_line() { return lane() / 4; }
-  static DEVICE int lane_column() { return lane() % 4 * 2; }
+  static DEVICE int lane_line(u32 lane) { return lane / 4; }
+  static DEVICE int lane_column(u32 lane) { return lane % 4 * 2; }
   static DEVICE constexpr int offset(int e) { return e / 2 * 8 + e % 2; }
   static DEVICE constexpr int index(int l, int e) { return e / 2 * 4 + l * 2 + e % 2; }
 
@@ -23,10 +23,10 @@ struct Atom {
   }
 
   // The four 8 x 8 matrices of a line factor go along the lines first, and those of a column factor along the depth.
-  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at) { return load<Lines, kTransposed, !kTransposed>(at); }
-  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at) { return load<Columns, kTransposed, kTransposed>(at); }
+  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at, u32 lane) { return load<Lines, kTransposed, !kTransposed>(at, lane); }
+  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at, u32 lane) { return load<Columns, kTransposed, kTransposed>(at, lane); }
 
-  template <class Value> static DEVICE Lines lines_of(Value value) {
+  template <class Value> static DEVICE Lines lines_of(Value value, u32) {
     Lines factor;
 #pragma unroll
     for (int w = 0; w < 4; ++w) factor.word[w] = pack2<T>(value(w % 2, w / 2 * 2), value(w % 2, w / 2 * 2 + 1));
@@ -39,10 +39,8 @@ struct Atom {
   }
 
  private:
-  static DEVICE u32 lane() { return u32(thread_index()) % 32; }
-
-  template <class Factor, bool kTransposed, bool kDownFirst, class Tile> static DEVICE Factor load(Tile at) {
-    Tile own = kDownFirst ? at.moved(lane() % 16, lane() / 16 * 8) : at.moved(lane() % 8 + lane() / 16 * 8, lane() & 8);
+  template <class Factor, bool kTransposed, bool kDownFirst, class Tile> static DEVICE Factor load(Tile at, u32 lane) {
+    Tile own = kDownFirst ? at.moved(lane % 16, lane / 16 * 8) : at.moved(lane % 8 + lane / 16 * 8, lane & 8);
     Factor factor;
     ptx::load_matrices<kTransposed>(factor.word, own.address(ptx::shared_address(shared_memory())));
     return factor;

@@ -15,14 +15,14 @@ template <class Instruction> struct PairedAtom {
   using T = Cfg::Element;
   static constexpr int kLines = Instruction::kEdge, kColumns = 2 * kLines, kGroups = kWaveSize / kLines, kDepth = 8 * kGroups;
   static constexpr int kLinesPerLane = 1, kPerLine = 2 * Instruction::kResults, kRun = 8, kLaneBits = 8;
-  static constexpr bool kUnrolls = true;
+  static constexpr bool kUnrolls = true, kReadsAhead = Instruction::kCopies == 1;  // gfx11 has no registers to spare
   static constexpr int kWords = 4 * Instruction::kCopies;
 
   struct Lines { u32 word[kWords]; };
   struct Columns { Lines parity[2]; };
 
-  static DEVICE int lane_line() { return u32(thread_index()) % kLines; }
-  static DEVICE int lane_column() { return u32(thread_index()) % kWaveSize / kLines * 8; }
+  static DEVICE int lane_line(u32 lane) { return lane % kLines; }
+  static DEVICE int lane_column(u32 lane) { return lane / kLines * 8; }
   static DEVICE constexpr int offset(int e) { return e / 8 * kDepth + e % 8; }
   static DEVICE constexpr int index(int, int e) { return e % 2 * Instruction::kResults + e / 2; }
 
@@ -32,9 +32,9 @@ template <class Instruction> struct PairedAtom {
     return x;
   }
 
-  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at) {
-    if constexpr (!kTransposed) return along_row(at.moved(lane_line(), lane_depth()));
-    Tile own = at.moved(lane_depth(), lane_line());
+  template <bool kTransposed, class Tile> static DEVICE Lines lines(Tile at, u32 lane) {
+    if constexpr (!kTransposed) return along_row(at.moved(lane_line(lane), lane_depth(lane)));
+    Tile own = at.moved(lane_depth(lane), lane_line(lane));
     Lines factor;
 #pragma unroll
     for (int w = 0; w < kWords; ++w)
@@ -42,13 +42,13 @@ template <class Instruction> struct PairedAtom {
     return factor;
   }
 
-  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at) {
-    int even = 2 * Instruction::pair_of(lane_line());
+  template <bool kTransposed, class Tile> static DEVICE Columns columns(Tile at, u32 lane) {
+    int even = 2 * Instruction::pair_of(lane_line(lane));
     if constexpr (!kTransposed) {
-      Tile own = at.moved(even, lane_depth());
+      Tile own = at.moved(even, lane_depth(lane));
       return {{along_row(own), along_row(own.stepped(1, 0))}};
     }
-    Tile own = at.moved(lane_depth(), even);
+    Tile own = at.moved(lane_depth(lane), even);
     Columns factor;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
@@ -59,15 +59,15 @@ template <class Instruction> struct PairedAtom {
     return factor;
   }
 
-  template <class Value> static DEVICE Lines lines_of(Value value) {
+  template <class Value> static DEVICE Lines lines_of(Value value, u32 lane) {
     Lines factor;
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
-      u32 own = factor.word[w] = pack2<T>(value(0, 2 * w), value(0, 2 * w + 1));
+      u32 own = factor.word[w] = pack_factors<T>(value(0, 2 * w), value(0, 2 * w + 1));
       if constexpr (Instruction::kCopies == 2) {
         u32 other = shuffle_xor(own, 16);
-        factor.word[w] = lane_column() ? other : own;
-        factor.word[w + 4] = lane_column() ? own : other;
+        factor.word[w] = lane_column(lane) ? other : own;
+        factor.word[w + 4] = lane_column(lane) ? own : other;
       }
     }
     return factor;
@@ -80,7 +80,7 @@ template <class Instruction> struct PairedAtom {
 
  private:
   // An instruction may order the depth otherwise, which is harmless because both factors do as here.
-  static DEVICE int lane_depth() { return Instruction::kCopies == 2 ? 0 : lane_column(); }
+  static DEVICE int lane_depth(u32 lane) { return Instruction::kCopies == 2 ? 0 : lane_column(lane); }
 
   template <class Tile> static DEVICE Lines along_row(Tile own) {
     Lines factor;
