@@ -33,12 +33,12 @@ template <class Scalar> DEVICE float as_float(const Scalar& s) { return detail::
 template <class Scalar> DEVICE i64 as_integer(const Scalar& s) { return detail::scalar_as<i64>(s); }
 
 // An element of a tensor that is not ragged.
-template <class T> DEVICE T& dense_element(const TensorArg& t, int batch, int head = 0, int row = 0, int column = 0) {
+template <class T, class Tensor> DEVICE T& dense_element(const Tensor& t, int batch, int head = 0, int row = 0, int column = 0) {
   return reinterpret_cast<T*>(t.data)[batch * t.stride[0] + head * t.stride[1] + row * t.stride[2] + column * t.stride[3]];
 }
 
 // Where a batch entry starts, in elements.
-template <bool kMayBeRagged> DEVICE i64 batch_start(const TensorArg& t, int batch) {
+template <bool kMayBeRagged, class Tensor> DEVICE i64 batch_start(const Tensor& t, int batch) {
   if (kMayBeRagged && t.offsets) {
     const char* entry = t.offsets + i64(batch) * t.offset_stride * t.offset_bytes;
     return t.offset_bytes == 8 ? *reinterpret_cast<const i64*>(entry) : *reinterpret_cast<const int*>(entry);
