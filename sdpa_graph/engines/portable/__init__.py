@@ -3,5 +3,7 @@
 from sdpa_graph.engines.family import Engine
 from sdpa_graph.engines.portable.backward import BackwardFamily
 from sdpa_graph.engines.portable.forward import ForwardFamily
+from sdpa_graph.engines.portable.matmul import MatmulFamily
+from sdpa_graph.engines.portable.pointwise import PointwiseFamily
 
-PORTABLE = Engine("portable", (ForwardFamily(), BackwardFamily()))
+PORTABLE = Engine("portable", (ForwardFamily(), BackwardFamily(), MatmulFamily(), PointwiseFamily()))
