@@ -31,7 +31,7 @@ class Primitive:
     numpy: Callable[..., Any]
     cpp: str  # a template over the inputs, which arrive in the type that the domain asks for
     slopes: Slopes
-    cheap_cpp: str | None = None  # fewer instructions, and an error near 2^-22 of the larger of the result and 1
+    cheap_cpp: str | None = None  # fewer instructions: no subnormals, and an error of 4e-6 × max(1, |result|) at worst
     # For integers: a function whose values at the corners of the inputs' ranges bound the op's, if its own do not.
     bound: Callable[..., Any] | None = None
 
