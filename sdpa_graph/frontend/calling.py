@@ -34,9 +34,7 @@ def _new_output(operand: Operand, device: Device, inputs: Iterable[Any]) -> Any:
         return sys.modules["torch"].empty_strided(dim, stride, dtype=to_torch(operand.dtype), device=place)
     if device.memory == "cpu" and any(isinstance(x, np.ndarray) for x in inputs):
         return zeros_numpy(dim, stride, NUMPY[operand.dtype])
-    array = DeviceArray.__new__(DeviceArray)
-    Allocation.__init__(array, device, operand.dtype, dim, stride)
-    return array
+    return DeviceArray._on(device, operand.dtype, dim, stride)
 
 
 def _sequence(what: str, given: Any) -> Sequence[Any]:

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from sdpa_graph.backends.device import Device
 from sdpa_graph.frontend.handles import HandleLike, queue_of
 from sdpa_graph.planning.allocation import Allocation
-from sdpa_graph.problems.dtypes import NUMPY
+from sdpa_graph.problems.dtypes import NUMPY, DataType
 from sdpa_graph.problems.foreign_types import as_data_type
 from sdpa_graph.problems.layout import as_stride, dense_strides, span_of
 
@@ -34,6 +35,13 @@ class DeviceArray(Allocation):
         if (known := as_data_type(dtype)) not in NUMPY:
             raise ValueError(f"an array cannot hold {known.name}")
         super().__init__(queue_of(handle).device, known, dim, stride)
+
+    @classmethod
+    def _on(cls, device: Device, dtype: DataType, shape: Sequence[int], strides: Sequence[int]) -> Self:
+        """For a device that may have no handle."""
+        array = cls.__new__(cls)
+        Allocation.__init__(array, device, dtype, shape, strides)
+        return array
 
     @classmethod
     def from_numpy(cls, array: np.ndarray[Any, Any], handle: HandleLike = None) -> Self:

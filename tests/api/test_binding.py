@@ -309,5 +309,6 @@ def test_executions_at_ever_new_addresses_leave_nothing():
     y, calls = graph.neg(x).set_output(True), 1024
     built(graph)
     memory, out = np.arange(2 * calls + 4, dtype=np.float32), np.full(4, math.nan, np.float32)
-    assert growth_in_bytes(lambda n: graph.execute({x: memory[n:], y: out}, None), calls) < 4096
+    source, target = memory.ctypes.data, out.ctypes.data
+    assert growth_in_bytes(lambda n: graph.execute({x: source + 4 * n, y: target}, None), calls) < 4096
     assert out[0] == 1 - 2 * calls

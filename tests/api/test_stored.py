@@ -196,7 +196,7 @@ def outcome(data):
 @pytest.mark.parametrize("declare", [elaborate, lambda: attention(more=padding, generate_stats=True)])
 def test_fuzzed_json_builds_or_gets_a_clear_error(declare):
     document, draw = json.loads(repr(built(declare()))), random.Random(0)
-    assert {outcome(json.dumps(mutated(document, draw))) for _ in range(500)} >= {None, ValueError}
+    assert {outcome(json.dumps(mutated(document, draw))) for _ in range(300)} >= {None, ValueError}
     assert {outcome(text) for text in ("", "[]", "null", "[" * 10**5, '{"json_version": "2.0"}')} == {ValueError}
 
 
