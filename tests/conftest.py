@@ -11,6 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support import storage  # noqa: E402
 from support.places import PLACES, Place, why_absent  # noqa: E402
 
 _SKIPPED = "sdpa_graph/skipped"  # in pytest's cache
@@ -19,6 +20,7 @@ _SKIPPED = "sdpa_graph/skipped"  # in pytest's cache
 def pytest_addoption(parser):
     parser.addoption("--everywhere", action="store_true", help="run every engine test on every emulated chip too")
     parser.addoption("--last-skipped", action="store_true", help="run only the tests that the last run skipped")
+    parser.addoption("--no-guards", action="store_true", help="allocate exactly, for compute-sanitizer to see overruns")
     parser.addoption("--draws", type=int, default=60, help="how many cases the attention property test draws")
     parser.addoption(
         "--place",
@@ -31,6 +33,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated(*places): the emulated places in which the test runs by default")
     config.addinivalue_line("markers", "places(where=predicate): the test means something only in these places")
+    if config.getoption("--no-guards"):
+        storage.GUARD_BYTES = 0
     if "SDPA_GRAPH_CACHE_DIR" not in os.environ:  # keep out of the user's cache, and their tuning out of the tests
         folder = tempfile.TemporaryDirectory(prefix="sdpa_graph_tests_")
         config.add_cleanup(folder.cleanup)

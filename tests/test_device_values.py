@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from support.cases import Case
+from support.cases import E4M3, Case
 from support.harness import backward_call, built, column, forward_call
 from support.places import CDNA, HOPPER, MMA, emulated
 
 PAGED = Case(b=2, h=4, hk=2, sq=40, skv=150, lens_q=(40, 7), lens_kv=(150, 33), page=32)
+DECODE = PAGED.but(sq=1, lens_q=(1, 1))
+PADDED = Case(b=3, sq=40, skv=70, lens_q=(40, 0, 9), lens_kv=(70, 5, 0))
 
 
 def assert_clamped_or_refused(call, message):
@@ -19,9 +21,19 @@ def assert_clamped_or_refused(call, message):
 
 
 @pytest.mark.parametrize("declare", [forward_call, backward_call])
-@pytest.mark.parametrize("ragged", [emulated(False, CDNA, id="padded"), emulated(True, id="ragged")])
-def test_lengths_out_of_range(declare, ragged, place):
-    call = built(declare(Case(b=3, sq=40, skv=70, lens_q=(40, 0, 9), lens_kv=(70, 5, 0), ragged=ragged), place))
+@pytest.mark.parametrize(
+    "case",
+    [
+        emulated(PADDED, CDNA, id="padded"),
+        emulated(PADDED.but(ragged=True), id="ragged"),
+        emulated(PADDED.but(ragged=True, h=4, hk=1, d=128, max_total=True, deterministic=True), id="bounded"),
+        emulated(PADDED.but(d=256, left=30, right=0, bottom_right=True), id="window"),
+        emulated(PADDED.but(bias="bhqk", sink=True, dropout=0.25, rng_dump=True), id="training"),
+        emulated(PADDED.but(dtype=E4M3, d=128), id="fp8"),
+    ],
+)
+def test_lengths_out_of_range(declare, case, place):
+    call = built(declare(case, place))
     for name, wrong, message in [
         ("seq_len_q", (41, 0, 9), "seq_len_q .* sequence 0 is 41, and must be from 0 to 40"),
         ("seq_len_q", (2**31 - 1, -1, 9), "seq_len_q .* is 2147483647"),
@@ -36,7 +48,12 @@ def test_lengths_out_of_range(declare, ragged, place):
 
 @pytest.mark.parametrize(
     "case",
-    [emulated(PAGED, MMA, id="prefill"), emulated(PAGED.but(sq=1, lens_q=(1, 1), page=128), HOPPER, id="decode")],
+    [
+        emulated(PAGED, MMA, id="prefill"),
+        emulated(DECODE.but(page=128), HOPPER, id="decode"),
+        emulated(DECODE.but(page=7, packed_table=True), id="odd_pages"),
+        emulated(DECODE.but(skv=2500, lens_kv=(2500, 33), d=128, page=16), id="split"),
+    ],
 )
 def test_page_numbers_out_of_range(case, place):
     """Entries that named the pool's first and last pages go past them, so clamping gives the same result."""

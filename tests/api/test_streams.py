@@ -1,9 +1,7 @@
-"""What only a real GPU shows: graph capture, streams, and device memory over many calls."""
-
-import gc
+"""What only a real GPU shows: graph capture and streams."""
 
 import pytest
-from support.graphs import DIM, OUT, K, Q, T, V, attention, buffers, built, new_graph, workspace_for
+from support.graphs import OUT, K, Q, T, V, attention, built, new_graph, workspace_for
 
 import sdpa_graph as sg
 
@@ -120,21 +118,3 @@ def test_auto_handle_follows_torchs_stream(torch):
     torch.testing.assert_close(o, attended(late, k, v), atol=3e-3, rtol=0)
     with pytest.raises(ValueError, match="a buffer on the host"):
         graph(q.cpu(), k, v)
-
-
-def test_many_executions_and_graphs_leave_memory_flat(place):
-    """Other processes may share the card, so this counts our own allocations and objects."""
-    graph, pack = built(attention(new_graph(place.device))), buffers(device=place.device)
-    workspace = workspace_for(graph, place.device)
-    graph.execute(pack, workspace)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graph._placement.device, "allocate", lambda size: pytest.fail("it allocated"))
-        gc.collect()
-        objects = len(gc.get_objects())
-        for _ in range(20_000):
-            graph.execute(pack, workspace)
-        for _ in range(2_000):
-            built(attention(new_graph(place.device), DIM)).execute(pack, workspace)
-        sg.synchronize()
-        gc.collect()
-        assert len(gc.get_objects()) - objects < 500

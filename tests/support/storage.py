@@ -9,6 +9,7 @@ import pytest
 
 from sdpa_graph import DeviceError
 
+GUARD_BYTES = 256  # --no-guards sets it to 0
 _HUGE = 1 << 30
 _PIECE = 1 << 16  # of a buffer that spans gigabytes, only the pieces that hold elements are ever touched
 
@@ -24,7 +25,7 @@ def allocate(device, size):
 
 def guard_bytes(device):
     """On each side of a buffer. The emulator itself reports any access past an allocation, even a read."""
-    return 0 if device.target.kind == "emulate" else 256
+    return 0 if device.target.kind == "emulate" else GUARD_BYTES
 
 
 def strides_of(dim, layout="bhsd", row_gap=0):
