@@ -1,17 +1,19 @@
 """AMD GPUs, through HIP's runtime. This has run against a test double of the runtime, never on a GPU."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 
 from sdpa_graph.backends.arguments import BoundArguments
 from sdpa_graph.backends.detection import INSTALL_HIP
 from sdpa_graph.backends.device import Runner
 from sdpa_graph.backends.gpu import Calls, Function, GpuDevice
-from sdpa_graph.backends.hip_libraries import load_runtime
+from sdpa_graph.backends.hip_libraries import load_runtime, loaded_file
 from sdpa_graph.backends.launch import Launch
 from sdpa_graph.errors import DeviceError
 
 _MOST_THREADS = 2**32 - 1  # of a grid: the hardware counts threads, not blocks
+_RELAXED_CAPTURE = 2  # hipStreamCaptureModeRelaxed
 
 
 class HipDevice(GpuDevice):
@@ -39,6 +41,9 @@ class HipDevice(GpuDevice):
         except (ImportError, RuntimeError) as error:
             raise DeviceError(f"to use an AMD GPU, {INSTALL_HIP} ({error})") from error
         super().__init__("hip", ordinal, runtime)
+        # hip-python's own form of this function takes no mode.
+        library = ctypes.CDLL(loaded_file("amdhip64") or "libamdhip64.so")
+        self._exchange_capture_mode = library.hipThreadExchangeStreamCaptureMode
 
     def _count_devices(self) -> int:
         status, count = self._api.hipGetDeviceCount()
@@ -65,15 +70,17 @@ class HipDevice(GpuDevice):
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        before = self._call("hipGetDevice")
-        if before == self.ordinal:
-            yield
-            return
-        self._call("hipSetDevice", self.ordinal)
+        """Also lets the thread allocate and free during a stream capture, which would otherwise fail the capture."""
+        before, mode = self._call("hipGetDevice"), ctypes.c_int(_RELAXED_CAPTURE)
+        if before != self.ordinal:
+            self._call("hipSetDevice", self.ordinal)
+        self._exchange_capture_mode(ctypes.byref(mode))
         try:
             yield
         finally:
-            self._api.hipSetDevice(before)
+            self._exchange_capture_mode(ctypes.byref(mode))
+            if before != self.ordinal:
+                self._api.hipSetDevice(before)
 
     def _admit(self, function: Function, launch: Launch) -> None:
         """Unlike CUDA, HIP gives a launch all of the LDS without being asked."""

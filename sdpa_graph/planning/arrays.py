@@ -71,6 +71,8 @@ def _is_proxy(base: Any) -> bool:
 def _of_dlpack(array: Any, stream: int | None) -> Array:
     capsule = dlpack.capsule_of(array, stream)
     tensor, flags = dlpack.peek(capsule)
+    if flags & dlpack.IS_COPIED:  # the copy ends with the capsule, before any kernel has run
+        raise TypeError(f"a {type(array).__name__} exports only a copy of itself: use an array that DLPack can share")
     dim = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     stride = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(dim)
     known = dlpack.DATA_TYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None

@@ -6,7 +6,7 @@ from typing import Any
 from sdpa_graph.problems.dtypes import DataType
 
 VERSION = (1, 1)
-READ_ONLY = 1
+READ_ONLY, IS_COPIED = 1, 2
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 # Pinned memory is the host's, and managed memory the GPU's.
 MEMORIES = {code: memory for memory, code in DEVICE_TYPES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
@@ -73,11 +73,14 @@ def peek(capsule: Any) -> tuple[DLTensor, int]:
 
 
 def capsule_of(array: Any, stream: int | None) -> Any:
-    """Asks the producer to order its pending work before what is queued on `stream`; None asks for no order."""
+    """Asks the producer to order its pending work before what is queued on `stream`; None leaves that to it.
+
+    DLPack's -1 would ask for no order, but JAX hands it to the driver as if it were a stream.
+    """
     memory = MEMORIES.get(array.__dlpack_device__()[0]) if hasattr(array, "__dlpack_device__") else None
     options = {}
-    if memory not in (None, "cpu"):  # DLPack spells CUDA's default stream 1, and ROCm's 0
-        options = {"stream": -1 if stream is None else stream or int(memory == "cuda")}
+    if stream is not None and memory not in (None, "cpu"):  # DLPack spells CUDA's default stream 1, and ROCm's 0
+        options = {"stream": stream or int(memory == "cuda")}
     try:
         return array.__dlpack__(max_version=VERSION, **options)
     except TypeError:

@@ -155,12 +155,22 @@ def test_workspace_is_checked(toy):
 
 
 @pytest.mark.parametrize(
-    ("device", "stream", "told"), [(2, 0, 1), (2, 77, 77), (10, 0, 0), (2, None, -1), (1, 77, None)]
+    ("device", "stream", "told"), [(2, 0, 1), (2, 77, 77), (10, 0, 0), (2, None, None), (1, 77, None)]
 )
 def test_dlpack_producer_is_told_the_stream(device, stream, told):
     array = Foreign(np.zeros(4), (device, 0))
     dlpack.capsule_of(array, stream)
     assert array.streams == [told]
+
+
+def test_dlpack_copy_is_refused():
+    class Copying(Foreign):
+        def __dlpack__(self, **options):
+            return super().__dlpack__(copy=True, **options)
+
+    pack = buffers()
+    with pytest.raises(TypeError, match="only a copy"):
+        built(attention()).execute(pack | {OUT: Copying(pack[OUT])}, None)
 
 
 def test_pass_by_value_is_read_on_each_call():

@@ -6,20 +6,21 @@
 #include "double.h"
 
 constexpr uintptr_t kFirstContext = 0xc0de00;
-constexpr int kSharedBytes = 227 << 10, kRelaxedCapture = 2;
+constexpr int kSharedBytes = 227 << 10;
 
 static pid_t initialized_in;
 static bool retained[kDevices];
 static thread_local std::vector<int> context_stack;
-static thread_local int capture_mode;
 
 static int current_device() { return context_stack.empty() ? -1 : context_stack.back(); }
-static bool capture_forbids_unsafe_calls() { return capturing && capture_mode != kRelaxedCapture; }
 #define REQUIRE_DEVICE(device)                           \
   REQUIRE(initialized_in == getpid(), kNotInitialized); \
   REQUIRE(0 <= (device) && (device) < kDevices, kInvalidDevice)
 
-API cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+API cuDriverGetVersion(int* version) {
+  const char* given = std::getenv("DOUBLE_DRIVER_VERSION");
+  return *version = given ? std::atoi(given) : 13000, 0;
+}
 API cuGetErrorString(int, const char** text) { return *text = "a rule was broken", 0; }
 API cuInit(unsigned flags) {
   REQUIRE(flags == 0, kInvalidValue);
@@ -64,7 +65,6 @@ API cuCtxPopCurrent(uintptr_t* context) {
   return context_stack.pop_back(), 0;
 }
 API cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
-API double_capture_mode() { return capture_mode; }
 
 API cuCtxSynchronize() { return synchronize(0); }
 API cuMemAlloc(uintptr_t* address, size_t size) { return allocate(address, size); }

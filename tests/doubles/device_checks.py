@@ -183,14 +183,15 @@ def test_a_binary_is_loaded_once_for_each_device(device):
     assert DOUBLE.double_count(MODULES) == before + 2
 
 
-def test_loads_and_runs_during_a_capture(device):
+def test_loads_runs_and_frees_during_a_capture(device):
     DOUBLE.double_capture(1)
     try:
         prepare(device, make_launch(name="captured", shared_bytes=60 << 10))([0, 0, 0], 0)
+        device.free(device.allocate(1))  # as when the garbage collector finds an array
     finally:
         DOUBLE.double_capture(0)
     assert [row.name for row in launched()] == ["captured"]
-    assert KIND == "hip" or DOUBLE.double_capture_mode() == 0
+    assert DOUBLE.double_capture_mode() == 0
 
 
 @pytest.mark.parametrize("flush_cache", [False, True])
@@ -286,6 +287,15 @@ def test_nothing_starts_before_it_is_needed_and_a_late_fork_is_explained():
     )
     assert result.stdout.split() == ["0", "0"]
     assert "in use before this process forked" in result.stderr
+
+
+@cuda_only
+def test_a_driver_of_an_earlier_cuda_than_the_bindings_is_refused():
+    from cuda.bindings import driver
+
+    older = driver.CUDA_VERSION // 1000 * 1000 - 920
+    error = run_python("open_device('cuda')", DOUBLE_DRIVER_VERSION=str(older)).stderr
+    assert ("install the extra `cuda12`" if older > 12000 else "too old") in error
 
 
 @hip_only

@@ -42,7 +42,10 @@ static thread_local bool capturing;
 
 // These two are each runtime's own. The first gives -1 for none.
 static int current_device();
-static bool capture_forbids_unsafe_calls();
+
+constexpr int kRelaxedCapture = 2;
+static thread_local int capture_mode;
+static bool capture_forbids_unsafe_calls() { return capturing && capture_mode != kRelaxedCapture; }
 
 static Object* find(uintptr_t handle, Kind kind) {
   auto found = objects.find(handle);
@@ -62,6 +65,7 @@ static int create(uintptr_t* handle, Kind kind, size_t size = 0, std::string tex
 static int destroy(uintptr_t handle, Kind kind) {
   LOCK;
   REQUIRE(find(handle, kind), kInvalidHandle);
+  REQUIRE(!capture_forbids_unsafe_calls(), kCaptureUnsupported);
   objects.erase(handle);
   std::free((void*)handle);
   return 0;
@@ -164,6 +168,7 @@ static int launch(uintptr_t function, const unsigned* shape, uintptr_t stream, v
 // For the tests. Launches are recorded, with this many bytes of their struct, once it is not 0.
 API double_record(int bytes) { return launches.clear(), parameter_bytes = bytes, 0; }
 extern "C" const char* double_launches() { return launches.c_str(); }
+API double_capture_mode() { return capture_mode; }
 API double_capture(int on) { return capturing = on, 0; }
 API double_current_device() { return current_device(); }
 API double_count(int kind) {

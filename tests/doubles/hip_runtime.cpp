@@ -4,9 +4,9 @@
 static thread_local int device_of_thread;
 
 static int current_device() { return device_of_thread; }
-static bool capture_forbids_unsafe_calls() { return false; }  // HIP lets a capturing thread load modules
 
 API hipRuntimeGetVersion(int* version) { return *version = 60342134, 0; }
+API hipThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 API hipGetDeviceCount(int* count) { return *count = kDevices, 0; }
 API hipGetDevice(int* device) { return *device = device_of_thread, 0; }
 API hipSetDevice(int device) {
