@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
+from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.expression_cpp import function_source
-from sdpa_graph.engines.params import I32, I64, Address, Count, Ptr, Struct
+from sdpa_graph.engines.params import I32, I64, U32, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, live_strides, scalar_arg
 from sdpa_graph.limits import MAX_RANK
@@ -35,7 +36,24 @@ class LoadsArg(Struct):
     loads: Annotated[tuple[LoadArg, ...], Count(MAX_LOADS)]
 
 
+class Divisor(Struct):
+    """Lets a kernel divide by multiplying. A block's first load waits for three such quotients."""
+
+    value: U32
+    multiplier: U32
+    shift: U32
+
+
+class TileOrder(Struct):
+    matrix: Divisor  # tiles in one
+    band: Divisor
+    height: Divisor  # of a band
+    last_height: Divisor
+    last_band: U32
+
+
 class MatmulArgs(Struct):
+    order: TileOrder
     a: StridedArg
     b: StridedArg
     c: StridedArg
@@ -88,10 +106,30 @@ def matmul_source(problem: Matmul) -> str:
     )
 
 
-def matmul_args(problem: Matmul, chunked: tuple[bool, bool, bool]) -> MatmulArgs:
-    """`chunked` is for A, B and C."""
+def _divisor(value: int) -> Divisor:
+    shift = (value - 1).bit_length()
+    return Divisor(value=value, multiplier=ceil_div(1 << 31 + shift, value), shift=shift)
+
+
+def _tile_order(down: int, across: int, band: int) -> TileOrder:
+    height = min(band, down)
+    last_band = (down - 1) // height
+    return TileOrder(
+        matrix=_divisor(down * across),
+        band=_divisor(height * across),
+        height=_divisor(height),
+        last_height=_divisor(down - last_band * height),
+        last_band=last_band,
+    )
+
+
+def matmul_args(
+    problem: Matmul, chunked: tuple[bool, bool, bool], rows: int, columns: int, band: int = 8
+) -> MatmulArgs:
+    """`chunked` is for A, B and C. Tiles are `rows` by `columns`, and numbered in bands of `band` rows of them."""
     a, b, c = map(strided_arg, (problem.a, problem.b, problem.c), chunked)
-    return MatmulArgs(a=a, b=b, c=c, loads=loads_arg(matmul_loads(problem), len(problem.c.dim)))
+    order = _tile_order(ceil_div(c.dim[-2], rows), ceil_div(c.dim[-1], columns), band)
+    return MatmulArgs(order=order, a=a, b=b, c=c, loads=loads_arg(matmul_loads(problem), len(problem.c.dim)))
 
 
 def tile_count(problem: Matmul, rows: int, columns: int) -> int:

@@ -127,5 +127,6 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         kernel = block.kernel(
             config.name, "matmul", MatmulArgs, matmul_source(problem), resident, {"chunked_c": chunked[2]}
         )
-        launch = Launch(kernel, tile_count(problem, config.rows, config.columns), matmul_args(problem, chunked).pack())
+        args = matmul_args(problem, chunked, config.rows, config.columns)
+        launch = Launch(kernel, tile_count(problem, config.rows, config.columns), args.pack())
         return Program((launch,), tensor_cores=block.atom.instruction is not None)

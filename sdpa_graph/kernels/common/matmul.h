@@ -3,19 +3,26 @@
 
 #include "common/elementwise.h"
 
+// Gives the quotient of x, which is below 2^31, and leaves the remainder in it.
+DEVICE u32 divide(u32& x, const Divisor& by) {
+  const u32 quotient = u32(wide_multiply(2 * x, by.multiplier) >> 32) >> by.shift;
+  x -= quotient * by.value;
+  return quotient;
+}
+
 class ProductTile {
  public:
   Coordinates batch;  // of C; the last two are 0
   int first_row, first_column;
 
-  // Tiles are numbered in bands of 8 rows of tiles, down each band first, so that neighbours share A and B in the cache.
+  // Tiles are numbered in bands of rows of tiles, down each band first, so that neighbours share A and B in the cache.
   DEVICE ProductTile(const MatmulArgs& arguments, u32 index, int rows, int columns) : args(arguments), loads(arguments.loads) {
-    constexpr u32 kBand = 8;
-    u32 down = ceil_div(dim_of(args.c, -2), rows), across = ceil_div(dim_of(args.c, -1), columns);
-    batch = Coordinates::outer<2>(args.c, index / (down * across));
-    u32 tile = index % (down * across), band = tile / (kBand * across) * kBand, height = lesser(kBand, down - band);
-    tile -= band * across;
-    first_row = (band + tile % height) * rows, first_column = tile / height * columns;
+    const TileOrder& order = args.order;
+    batch = Coordinates::outer<2>(args.c, divide(index, order.matrix));
+    const u32 band = divide(index, order.band);
+    const Divisor height = band == order.last_band ? order.last_height : order.height;
+    first_column = divide(index, height) * columns;
+    first_row = (band * order.height.value + index) * rows;
   }
 
   // This product's matrix in A, B or C.
@@ -24,7 +31,8 @@ class ProductTile {
   // Each takes an element and its place in its own matrix, which may lie in a tile's overhang.
   DEVICE float a_value(float stored, int row, int column) const { return a_prologue(at(args.a, row, column), stored, 0.f); }
   DEVICE float b_value(float stored, int row, int column) const { return b_prologue(at(args.b, row, column), stored, 0.f); }
-  DEVICE auto c_value(float product, int row, int column) const { return epilogue(at(args.c, row, column), product, 0.f); }
+  DEVICE auto c_value(float product, int row, int column) const { return epilogue(c_inputs(row, column), product, 0.f); }
+  DEVICE Loads::At c_inputs(int row, int column) const { return at(args.c, row, column); }
 
  private:
   DEVICE Loads::At at(const StridedArg& t, int row, int column) const { return loads.at(batch.with(-2, row).with(-1, column).within(t)); }
