@@ -3,5 +3,6 @@
 from sdpa_graph.engines.family import Engine
 from sdpa_graph.engines.hopper.backward import BackwardFamily
 from sdpa_graph.engines.hopper.forward import ForwardFamily
+from sdpa_graph.engines.hopper.matmul import MatmulFamily
 
-HOPPER = Engine("hopper", (ForwardFamily(), BackwardFamily()))
+HOPPER = Engine("hopper", (ForwardFamily(), BackwardFamily(), MatmulFamily()))

@@ -15,6 +15,7 @@ DEVICE void barrier_sync(int id, int threads) { emu::named_barrier(id, threads, 
 DEVICE void barrier_arrive(int id, int threads) { emu::named_barrier(id, threads, false); }
 DEVICE int cluster_rank() { return emu::place(emu::kRank); }
 DEVICE void cluster_sync() { emu::cluster_sync(); }
+DEVICE void cluster_meet() { emu::cluster_sync(); }
 template <int kCount> DEVICE void grow_registers() { emu::set_registers(kCount, true); }
 template <int kCount> DEVICE void shrink_registers() { emu::set_registers(kCount, false); }
 template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r) {

@@ -1,0 +1,136 @@
+"""The matmul family: from a config to its kernel and launches."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.backends.launch import Kernel, Launch
+from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.elementwise import MatmulArgs, matmul_args, matmul_loads, matmul_source, why_not_loads
+from sdpa_graph.engines.family import Family, Program
+from sdpa_graph.engines.hopper import matmul_choice
+from sdpa_graph.engines.hopper.maps import why_not_hopper
+from sdpa_graph.engines.hopper.matmul_config import (
+    DEPTH,
+    MatmulConfig,
+    Vector,
+    shared_memory,
+    vectors_of,
+    why_not_config,
+)
+from sdpa_graph.engines.hopper.matmul_maps import (
+    MatricesArg,
+    can_map,
+    is_flipped,
+    mapped_factor,
+    mapped_matrices,
+    readable,
+)
+from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.wgmma import wgmma_source
+from sdpa_graph.engines.params import I32, U32, Struct
+from sdpa_graph.engines.source import CPP_TYPES, assemble, constants
+from sdpa_graph.engines.tensor_args import has_whole_chunks
+from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.problems.matmul import Matmul
+
+
+class MatmulParams(Struct):
+    a: MatricesArg
+    b: MatricesArg
+    c: MatricesArg | None
+    items: U32
+    stages: I32  # that a tile's depth fills
+    product: MatmulArgs
+
+
+def _box_lines(config: MatmulConfig, depth_down: tuple[bool, bool]) -> tuple[int, int]:
+    """For A and B: a block's share of a stage's lines, or as many of them as lie in one panel."""
+    down, across = config.blocks
+    a, b = config.rows // across, config.columns // down
+    return math.gcd(a, DEPTH) if depth_down[0] else a, math.gcd(b, DEPTH) if depth_down[1] else b
+
+
+@functools.lru_cache(maxsize=512)
+def _kernel(
+    config: MatmulConfig,
+    element: DataType,
+    depth_down: tuple[bool, bool],
+    chunked_c: bool,
+    elementwise: str,
+    vectors: tuple[Vector, ...],
+) -> Kernel:
+    shared, box_lines = shared_memory(config, vectors), _box_lines(config, depth_down)
+    cfg = {
+        **vars(config),
+        **register_split(config.warpgroups, False),
+        "element": element,
+        "depth_down_a": depth_down[0],
+        "depth_down_b": depth_down[1],
+        "box_lines_a": box_lines[0],
+        "box_lines_b": box_lines[1],
+        "chunked_c": chunked_c,
+    }
+    calls = "".join(f"  f({v.load}, {v.axis}, {v.offset}, {CPP_TYPES[v.dtype]}());\n" for v in vectors)
+    definitions = (
+        elementwise
+        + f"template <class F> DEVICE void for_each_vector(F f) {{\n{calls}}}\n"
+        + constants("Cfg", cfg)
+        + shared.source()
+        + wgmma_source(element, (config.columns,))
+    )
+    threads = (config.warpgroups + 1) * WARPGROUP_THREADS
+    kernel = assemble(config.name, "hopper/matmul.h", MatmulParams, definitions, threads, shared.size)
+    if config.trim:
+        kernel = replace(
+            kernel, source=re.sub(r"static_assert\(sizeof.*", "", kernel.source.replace("loads[32]", "loads[1]"))
+        )
+    return kernel
+
+
+class MatmulFamily(Family[Matmul, MatmulConfig]):
+    problem_type, config_type = Matmul, MatmulConfig
+
+    def why_not(self, problem: Matmul, target: Target) -> str | None:
+        if reason := why_not_hopper(target) or why_not_loads(matmul_loads(problem)):
+            return reason
+        if problem.dtype not in SIXTEEN_BIT:
+            return f"wgmma has no exact {problem.dtype.name} product"
+        for name, factor, prologue in (("A", problem.a, problem.a_prologue), ("B", problem.b, problem.b_prologue)):
+            if prologue or factor.dtype != problem.dtype:
+                return f"{name} is computed or cast as it is loaded, which the copy engine cannot do"
+            if not can_map(readable(factor)):
+                return f"{name} is too large for the copy engine to address"
+        return None
+
+    def configs(self, problem: Matmul, target: Target) -> Iterable[MatmulConfig]:
+        return matmul_choice.configs(problem, target)
+
+    def why_not_config(self, problem: Matmul, config: MatmulConfig, target: Target) -> str | None:
+        return why_not_config(problem, config, target)
+
+    def estimate_us(self, problem: Matmul, config: MatmulConfig, target: Target) -> float:
+        return matmul_choice.estimate_us(problem, config, target)
+
+    def program(self, problem: Matmul, config: MatmulConfig, target: Target) -> Program:
+        c, depth_down = problem.c, (is_flipped(problem.a), not is_flipped(problem.b))
+        chunked_c = c.dtype in SIXTEEN_BIT | FP8 | {DataType.FLOAT} and has_whole_chunks(c) and c.dim[-1] % 8 == 0
+        (lines_a, lines_b), workspace = _box_lines(config, depth_down), Arena()
+        a, copy_a = mapped_factor(problem.a, lines_a, workspace, target, config.fetch)
+        b, copy_b = mapped_factor(problem.b, lines_b, workspace, target, config.fetch)
+        params = MatmulParams(
+            a=a,
+            b=b,
+            c=mapped_matrices(c, WARPGROUP_ROWS // 4) if config.outboxes else None,
+            items=config.items(problem),
+            stages=ceil_div(problem.a.dim[-1], DEPTH),
+            product=matmul_args(problem, (False, False, chunked_c), *config.item_shape, config.band),
+        )
+        vectors = vectors_of(problem, config)
+        kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), vectors)
+        workers = min(params.items, target.multiprocessors // config.cluster)
+        launch = Launch(kernel, workers * config.cluster, params.pack(), config.cluster)
+        return Program((*copy_a, *copy_b, launch), workspace_bytes=workspace.size)

@@ -1,0 +1,139 @@
+"""The matmul kernel's choices, and which of them are legal."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import round_up
+from sdpa_graph.engines.elementwise import matmul_loads, tile_count
+from sdpa_graph.engines.family import Config
+from sdpa_graph.engines.hopper.matmul_maps import can_map
+from sdpa_graph.engines.hopper.shared import (
+    PANEL_BYTES,
+    WARPGROUP_ROWS,
+    Region,
+    SharedMemory,
+    register_split,
+    scratch_region,
+)
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES, has_whole_chunks, live_strides
+from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
+from sdpa_graph.problems.matmul import Matmul
+
+DEPTH = PANEL_BYTES // 2  # of a stage, in elements
+_MOST_VECTOR_BYTES = 2048  # what the largest tiles leave of shared memory
+
+
+@dataclass(frozen=True)
+class MatmulConfig(Config):
+    family: ClassVar[str] = "hopper_matmul"
+
+    warpgroups: int = 2  # consumers
+    rows: int = 128  # of a tile
+    columns: int = 256
+    stages: int = 4
+    outboxes: int = 2  # panels of C that a warpgroup can have on their way; with none, threads store C themselves
+    cluster: int = 1  # blocks that lie one above the other and share each load of B
+    band: int = 8  # rows of items that are numbered down before across
+    across: bool = False  # whether a cluster's blocks lie side by side instead, and share A
+    pingpong: bool = False  # whether two warpgroups take alternate tiles, rather than half of each
+    deferred: bool = False  # whether a tile of C waits in registers, to be stored under the next one's products
+    hint: int = 0
+    fetch: int = 0
+    trim: bool = False
+
+    @property
+    def teams(self) -> int:
+        """Tiles that a block works on at once."""
+        return self.warpgroups if self.pingpong else 1
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        """Of a cluster: down, and across."""
+        return (1, self.cluster) if self.across else (self.cluster, 1)
+
+    @property
+    def tile_registers(self) -> int:
+        """What a consumer thread spends on sums, and on a tile that waits."""
+        sums = self.rows * self.columns * self.teams // (128 * self.warpgroups)
+        return sums + sums // 2 * self.deferred
+
+    @property
+    def item_shape(self) -> tuple[int, int]:
+        """The rows and columns of C that a cluster takes at a time."""
+        down, across = self.blocks
+        return self.rows * down, self.columns * across
+
+    @property
+    def compiled(self) -> "MatmulConfig":
+        """The config whose kernel this one uses: the band is a run-time argument."""
+        return replace(self, band=MatmulConfig.band, fetch=0)
+
+    def items(self, problem: Matmul) -> int:
+        return tile_count(problem, *self.item_shape)
+
+
+class Vector(NamedTuple):
+    """A tensor of the epilogue that varies along at most one axis of a tile."""
+
+    load: int
+    axis: int
+    dtype: DataType
+    offset: int  # bytes into a stage
+    end: int
+
+
+def vectors_of(problem: Matmul, config: MatmulConfig) -> tuple[Vector, ...]:
+    """Those that pass through shared memory."""
+    vectors, offset = [], 0
+    for load, x in enumerate(matmul_loads(problem)):
+        *_, down, along = (0, *live_strides(x))
+        end = offset + (config.columns if along else config.rows) * x.itemsize
+        if math.prod(x.dim) > 1 and not (down and along) and end * config.teams <= _MOST_VECTOR_BYTES:
+            vectors.append(Vector(load, -1 if along else -2, x.dtype, offset, end))
+            offset = end
+    return tuple(vectors)
+
+
+def takes_panels(problem: Matmul) -> bool:
+    """Whether the copy engine can store C."""
+    return problem.c.dtype in SIXTEEN_BIT and has_whole_chunks(problem.c) and can_map(problem.c)
+
+
+@functools.lru_cache(maxsize=1024)
+def shared_memory(c: MatmulConfig, vectors: tuple[Vector, ...]) -> SharedMemory:
+    return SharedMemory(
+        factors=Region(c.stages, (c.rows + c.columns) * PANEL_BYTES),
+        outbox=Region(c.outboxes, WARPGROUP_ROWS * PANEL_BYTES, c.warpgroups, barriers=False),
+        scratch=scratch_region(0 if c.outboxes else 4 * c.warpgroups),
+        vectors=Region(c.teams, round_up(vectors[-1].end, CHUNK_BYTES)) if vectors else Region(0, 0),
+    )
+
+
+def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | None:
+    assert target.arch is not None
+    bounds = {
+        "warpgroups": (2, 2) if c.pingpong else (1, 3),
+        "rows": (WARPGROUP_ROWS, 256),
+        "columns": (DEPTH, 256),
+        "stages": (2, 16),
+        "outboxes": (int(c.deferred), 8),
+        "cluster": (1 + c.across, min(2, target.multiprocessors)),
+        "band": (1, 64),
+    }
+    if reason := c.why_not_within(bounds):
+        return reason
+    if c.rows % (unit := WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % DEPTH:
+        return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {DEPTH}"
+    if c.outboxes and not takes_panels(problem):
+        return "only a 16-bit C with contiguous, aligned rows goes through outboxes"
+    if c.items(problem) >= 1 << 30:
+        return "there are more tiles than the schedule can count"
+    if (need := shared_memory(c, vectors_of(problem, c)).size) > target.arch.shared_bytes:
+        return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
+    have = register_split(c.warpgroups, False)["consumer_registers"]
+    if (need := c.tile_registers + 24) > have:
+        return f"it needs at least {need} registers, and a consumer has {have}"
+    return None

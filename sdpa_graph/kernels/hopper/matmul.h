@@ -1,0 +1,82 @@
+// C = epilogue(A B).
+//
+// A block stays on its multiprocessor and takes kRows x kColumns tiles of C in turn. Two warps load A and B into a ring
+// of stages, and run ahead from one tile into the next. The consumer warpgroups keep the sums in registers. They share
+// each tile by rows, or with Cfg::kPingpong take alternate tiles, so that one's epilogue runs under the other's products.
+#pragma once
+
+#include "hopper/matmul_factors.h"
+#include "hopper/matmul_store.h"
+
+DEVICE void produce(const MatmulParams& p, int warp) {
+  FactorRing ring;
+  VectorRing vectors;
+  if (warp > 1 + kHasVectors) return;
+  for_each_tile(p, [&](const ProductTile& tile) {
+    if (warp == 0) FactorA::load(ring, p.a.map, matrix_of(p.a, tile), tile.first_row, p.stages);
+    else if (warp == 1) FactorB::load(ring, p.b.map, matrix_of(p.b, tile), tile.first_column, p.stages);
+    else if (kHasVectors) load_vectors(vectors, tile);
+  });
+  // A block may not leave while its neighbour has yet to release a stage.
+  if (Cfg::kCluster > 1 && warp == 0)
+    for (int stage = 0; stage < Cfg::kStages; ++stage) ring.wait_empty(), ring.advance();
+}
+
+DEVICE void consume(const MatmulParams& p, int warpgroup) {
+  const int team = warpgroup / kTeamWarpgroups, first_row = warpgroup % kTeamWarpgroups * kSlabs * kWarpgroupRows;
+  Turns<Cfg::kWarpgroups, Cfg::kPingpong> turns(warpgroup);
+  FactorRing ring;
+  VectorRing vectors;
+  Writer writer(p, warpgroup, first_row);
+  auto skip_tile = [&] {
+#pragma unroll 1
+    for (int stage = 0; stage < p.stages; ++stage) ring.advance();
+    vectors.advance();
+  };
+
+  if (kTeams > 1 && team > 0) skip_tile();
+  u32 item = first_item() + (kTeams > 1 ? team * item_stride() : 0);
+#pragma unroll 1
+  for (; item < p.items; item += kTeams * item_stride()) {
+    Sums sums;
+    FactorRing in_use = ring;
+    turns.take();
+    ring.wait_full();
+    start_products(sums, ring.address(), first_row, false);
+    ring.advance();
+    const ProductTile tile = tile_of(p, item);
+#pragma unroll 1
+    for (int stage = 1; stage < p.stages; ++stage) {
+      ring.wait_full();
+      start_products(sums, ring.address(), first_row, true);
+      ring.advance();
+      ptx::wgmma_wait<1>();
+      in_use.release();
+      writer.proceed();
+    }
+    turns.pass();
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+    in_use.release();
+
+    if (kHasVectors) vectors.wait_full();
+    writer.write(Results(tile, sums, first_row, vectors));
+    if (kHasVectors) vectors.release();
+    if (kTeams > 1) skip_tile();
+  }
+  if (kTeams > 1 && item - item_stride() < p.items) turns.take();  // absorbs the pass of the block's last tile
+  writer.finish();
+}
+
+DEVICE void run(const MatmulParams& p) {
+  if (thread_index() == 0) {
+    ptx::prefetch_map(p.a.map), ptx::prefetch_map(p.b.map);
+    if (Shared::Outbox::kStages > 0) ptx::prefetch_map(p.c.map);
+    FactorRing().init(2, 4 * kTeamWarpgroups);
+    VectorRing().init(1, 4 * kTeamWarpgroups);
+  }
+  publish_barriers<1>();
+  if (Cfg::kCluster > 1) ptx::cluster_meet();
+  specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { consume(p, warpgroup); });
+}

@@ -1,0 +1,54 @@
+// A and B in shared memory: how the copy engine fills a stage, and how the tensor cores read it.
+#pragma once
+
+#include "hopper/matmul_work.h"
+
+using FactorRing = Ring<Shared::Factors, Cfg::kCluster>;
+
+// A factor's part of a stage, from kOffset on: kSpan of C's rows or columns, by kDepth. That is kSpan lines of 128 bytes.
+// A line runs along the depth, or with kDepthDown along the span, and then each 64 lines are a panel.
+template <int kOffset, int kSpan, bool kDepthDown, int kBoxLines, int kBlocks> struct Factor {
+  static DEVICE u64 describe(u32 stage, int first, int step) {
+    Tile<kDepth> tile = Tile<kDepth>{stage + kOffset}.from_row(first);
+    return kDepthDown ? tile.down(step) : tile.along(step);
+  }
+
+  // A warp loads the whole depth of one tile. Of kBlocks that need the same lines, each loads its share for all.
+  static DEVICE void load(FactorRing& ring, const TensorMap& map, int matrix, int first, int stages) {
+    constexpr int kShare = kSpan / kBlocks;
+    const int share = kBlocks > 1 ? ptx::cluster_rank() * kShare : 0;
+#pragma unroll 1
+    for (int depth = 0; depth < stages * kDepth; depth += kDepth, ring.advance()) {
+      ring.wait_empty();
+      ring.expect(kSpan * kPanelBytes);
+      if (!ptx::elect()) continue;
+#pragma unroll
+      for (int box = 0; box < kShare / kBoxLines; ++box) {
+        const u32 line = share + box * kBoxLines, to = ring.address() + kOffset + line * kPanelBytes;
+        const int down = line % kDepth;
+        const ptx::Corner corner = kDepthDown ? ptx::Corner{{first + int(line) - down, depth + down, matrix}}
+                                              : ptx::Corner{{depth, first + int(line), matrix}};
+        if (kBlocks > 1) ptx::tensor_load_multicast(to, map, corner, ring.full(), kEviction, (1 << kBlocks) - 1);
+        else ptx::tensor_load(to, map, corner, ring.full(), kEviction);
+      }
+    }
+  }
+
+  static constexpr ptx::Eviction kEviction = Cfg::kHint & 2 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+};
+
+using FactorA = Factor<0, Cfg::kRows, Cfg::kDepthDownA, Cfg::kBoxLinesA, kBlocksAcross>;
+using FactorB = Factor<Cfg::kRows * kPanelBytes, Cfg::kColumns, Cfg::kDepthDownB, Cfg::kBoxLinesB, kBlocksDown>;
+
+// Starts sums (+)= A B for one stage, from row `first_row` of the tile on, as one group.
+DEVICE void start_products(Sums& sums, u32 stage, int first_row, bool accumulate) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kPanelBytes / kStepBytes; ++step)
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      ptx::Wgmma<Element, Cfg::kColumns>::run<Cfg::kDepthDownA, Cfg::kDepthDownB>(
+          sums[slab], FactorA::describe(stage, first_row + slab * kWarpgroupRows, step), FactorB::describe(stage, 0, step),
+          accumulate || step > 0);
+  ptx::wgmma_commit();
+}

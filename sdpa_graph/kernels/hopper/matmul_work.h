@@ -1,0 +1,46 @@
+// How a matmul's tiles are dealt to blocks, and a tile's rows to warpgroups.
+#pragma once
+
+#include "common/matmul.h"
+#include "hopper/tile.h"
+
+using Element = Cfg::Element;
+
+constexpr int kPanelElements = kPanelBytes / sizeof(Element);
+constexpr int kDepth = kPanelElements;  // of a stage
+
+// A team is the consumer warpgroups that share a tile. Each of them has kSlabs slabs of 64 rows.
+constexpr int kTeams = Cfg::kPingpong ? Cfg::kWarpgroups : 1;
+constexpr int kTeamWarpgroups = Cfg::kWarpgroups / kTeams;
+constexpr int kSlabs = Cfg::kRows / kTeamWarpgroups / kWarpgroupRows;
+
+using Layout = AccumulatorLayout<Cfg::kColumns>;
+using Sums = float[kSlabs][Cfg::kColumns / 2];
+
+// The blocks of a cluster lie side by side and share A, or one above the other and share B.
+constexpr int kBlocksAcross = Cfg::kAcross ? Cfg::kCluster : 1;
+constexpr int kBlocksDown = Cfg::kCluster / kBlocksAcross;
+
+// A cluster takes every item_stride()-th item, of which each block has one tile. That may lie wholly outside C.
+DEVICE u32 first_item() { return u32(block_index()) / Cfg::kCluster; }
+DEVICE u32 item_stride() { return u32(block_count()) / Cfg::kCluster; }
+
+DEVICE ProductTile tile_of(const MatmulParams& p, u32 item) {
+  ProductTile tile(p.product, item, Cfg::kRows * kBlocksDown, Cfg::kColumns * kBlocksAcross);
+  if (kBlocksDown > 1) tile.first_row += ptx::cluster_rank() * Cfg::kRows;
+  if (kBlocksAcross > 1) tile.first_column += ptx::cluster_rank() * Cfg::kColumns;
+  return tile;
+}
+
+template <class F> DEVICE void for_each_tile(const MatmulParams& p, F f) {
+#pragma unroll 1
+  for (u32 item = first_item(); item < p.items; item += item_stride()) f(tile_of(p, item));
+}
+
+// Where a tile's matrix lies on the third axis of a tensor's map.
+DEVICE int matrix_of(const MatricesArg& tensor, const ProductTile& tile) {
+  int matrix = 0;
+#pragma unroll
+  for (int axis = 0; axis < Elementwise::kRank - 2; ++axis) matrix += tile.batch.at[axis] * tensor.batch_step[axis];
+  return matrix;
+}

@@ -1,0 +1,51 @@
+"""The hopper engine's matmul kernel under each of its configs, with enough tiles that every block takes several."""
+
+import numpy as np
+import pytest
+from support.call import Call
+from support.cases import F16, F32
+from support.places import HOPPER
+from support.reference import Expected
+from support.storage import Stored
+from test_matmul import factor
+
+from sdpa_graph.engines.hopper.matmul_config import MatmulConfig as Config
+
+pytestmark = [pytest.mark.places(where=lambda place: place.engine == "hopper"), pytest.mark.emulated(HOPPER)]
+
+
+def check(place, config, a_dim, b_dim, transposed="", dtype=F16, out=None, fused=False, stride=None):
+    call = Call(place, dtype, sm_count=4)
+    g = call.graph
+    (x, a), (y, b) = (
+        factor(call, "a", a_dim, dtype, "a" in transposed),
+        factor(call, "b", b_dim, dtype, "b" in transposed),
+    )
+    result, want = g.matmul(x, y), a @ b
+    if fused:  # a load of each kind: along the columns, along the rows, and along both
+        *batch, m, n = want.shape
+        bias, biases = factor(call, "bias", (*batch, 1, n), dtype)
+        shift, shifts = factor(call, "shift", (m, 1), F32)
+        residual, residuals = factor(call, "residual", (m, n), dtype)
+        result = g.add(g.relu(g.sub(g.bias(result, bias), shift)), residual)
+        want = np.maximum(want + biases - shifts, 0) + residuals
+    tolerance = 2e-6 * (abs(a) @ abs(b) + abs(want) + 50 * fused)
+    call.output("c", Stored(call.device, want.shape, out or dtype, stride), Expected(want, tolerance), result)
+    return call.build(config and config.name).execute().verify()
+
+
+@pytest.mark.parametrize(
+    ("config", "transposed", "fused"),
+    [
+        (Config(2, 128, 256, 4, 2, cluster=2, band=2, deferred=True), "", True),
+        (Config(2, 256, 128, 3, 2, cluster=2, across=True, deferred=True), "ab", False),
+        (Config(2, 128, 192, 3, 1, cluster=2, pingpong=True), "a", False),
+        (Config(2, 64, 128, 5, 2, band=4, pingpong=True), "b", True),
+        (Config(3, 192, 64, 2, 0, cluster=2), "b", True),
+        (Config(1, 64, 64, 8, 1, cluster=2, across=True), "a", False),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+@pytest.mark.parametrize(("m", "n", "k"), [(552, 328, 328), (264, 520, 8), (8, 8, 72)])
+def test_configs(config, transposed, fused, m, n, k, place):
+    check(place, config, (3, m, k), (1, k, n), transposed, fused=fused)
