@@ -59,6 +59,8 @@ class Features:
 
 
 def _captured(problem: Forward | Backward) -> tuple[Operand, ...]:
+    if problem.attention.score_mod is None:
+        return ()
     expressions = (problem.attention.score_mod, problem.score_gradient if isinstance(problem, Backward) else None)
     return tuple(dict.fromkeys(x for expression in expressions if expression for x in expression.operands))
 
@@ -81,11 +83,24 @@ def row_tensors(problem: Forward | Backward) -> tuple[Operand, ...]:
     return (a.q, a.k, a.v, a.o, *gradients)
 
 
+_interned = functools.lru_cache(maxsize=1024)(Features)  # so that the caches keyed by them compare no fields
+_latest: tuple[Forward | Backward, Features] | None = None
+
+
 def features_of(problem: Forward | Backward) -> Features:
+    """Ranking asks about one problem many times in a row."""
+    global _latest
+    latest = _latest
+    if latest is None or latest[0] is not problem:
+        latest = _latest = problem, _features_of(problem)
+    return latest[1]
+
+
+def _features_of(problem: Forward | Backward) -> Features:
     a, captured = problem.attention, _captured(problem)
     extras = (problem.score_max, problem.score_sum_exp) if isinstance(problem, Forward) else ()
     gradient = problem.score_gradient if isinstance(problem, Backward) else None
-    return Features(
+    return _interned(
         element=a.q.dtype,
         dim_qk=a.dim_qk,
         dim_v=a.dim_v,

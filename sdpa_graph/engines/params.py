@@ -30,6 +30,9 @@ class MappedTensor(NamedTuple):
     offset: int = 0
 
 
+_PATCHES: dict[type, Any] = {Address: AddressPatch, HostValue: ValuePatch, MappedTensor: TensorMapPatch}
+
+
 class _Primitive(NamedTuple):
     cpp: str
     size: int
@@ -107,22 +110,20 @@ class Struct:
         return Arguments(bytes(template), tuple(patches))
 
     def _write(self, template: bytearray, start: int, patches: list[Patch]) -> None:
+        values = vars(self)
         for name, kind, offset, length in self._fields:
-            value = getattr(self, name)
-            if value is None:
+            if (value := values[name]) is None:
                 continue
             if length and len(value) > length:
                 raise OverflowError(f"{self.cpp}.{name} holds {length} entries, not {len(value)}")
             position = start + offset
             for item in value if length else (value,):
-                if isinstance(item, Struct):
-                    item._write(template, position, patches)
-                elif isinstance(item, Address):
-                    patches.append(AddressPatch(position, *item))
-                elif isinstance(item, HostValue):
-                    patches.append(ValuePatch(position, *item))
-                elif isinstance(item, MappedTensor):
-                    patches.append(TensorMapPatch(position, *item))
-                elif item is not None and isinstance(kind, _Primitive):
+                if patch := _PATCHES.get(type(item)):
+                    patches.append(patch(position, *item))
+                elif item is None:
+                    pass
+                elif isinstance(kind, _Primitive):
                     struct.pack_into(kind.code, template, position, item)
+                else:
+                    item._write(template, position, patches)
                 position += kind.size

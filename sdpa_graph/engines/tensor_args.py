@@ -1,5 +1,6 @@
 """How tensors and scalars reach a kernel. kernels/common/tensor.h reads them."""
 
+import math
 import struct
 from typing import Annotated
 
@@ -28,16 +29,17 @@ class TensorArg(Struct):
 
 def live_strides(operand: Operand) -> tuple[int, ...]:
     """The strides that move an address: not that of a size-1 dim, nor a ragged tensor's batch stride."""
-    strides = tuple(step if n > 1 else 0 for n, step in zip(operand.dim, operand.stride, strict=True))
+    strides = operand.stride
+    if 1 in operand.dim:
+        strides = tuple([step if n > 1 else 0 for n, step in zip(operand.dim, strides, strict=True)])
     return (0, *strides[1:]) if operand.ragged_offset else strides
 
 
 def has_whole_chunks(operand: Operand) -> bool:
     """Whether each row is contiguous and made of aligned 16-byte chunks."""
     *outer, inner = live_strides(operand)
-    per_chunk = CHUNK_BYTES // operand.itemsize
-    aligned = operand.alignment % CHUNK_BYTES == 0 and not any(n % per_chunk for n in (*outer, operand.dim[-1]))
-    return aligned and inner == 1
+    row_alignment = math.gcd(operand.alignment, math.gcd(*outer, operand.dim[-1]) * operand.itemsize)
+    return inner == 1 and row_alignment % CHUNK_BYTES == 0
 
 
 def scalar_arg(value: Scalar | None) -> ScalarArg | None:

@@ -105,8 +105,8 @@ class Declaration:
 
     def key(self) -> int:
         """A 64-bit hash of the device and of all that is declared but names. Building does not change it."""
-        _, context, *settings = self._settings
-        return graph_key((self._placement.key(), settings), context, self._nodes, self._tensors)
+        settings = self._settings
+        return graph_key((self._placement.key(), settings[2:]), settings.context, self._nodes, self._tensors)
 
     def query_tensor_attributes_of_uid(self, uid: int) -> Tensor:
         for tensor in self._tensors:

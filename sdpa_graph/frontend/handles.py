@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import index
 from typing import Literal
@@ -25,9 +25,10 @@ _numbers = itertools.count(1)
 
 
 def _queue(handle: int) -> Queue:
-    if not isinstance(handle, Hashable) or handle not in QUEUES:
-        raise ValueError(f"{handle!r} is not a live handle; create_handle() makes one")
-    return QUEUES[handle]
+    try:
+        return QUEUES[handle]
+    except (KeyError, TypeError):
+        raise ValueError(f"{handle!r} is not a live handle; create_handle() makes one") from None
 
 
 def _torch_gpus(device_name: str) -> bool:

@@ -1,11 +1,13 @@
 """Reduces cuDNN's many spellings of attention's arguments to a node's ports and options."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from numbers import Real
 from operator import index
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from sdpa_graph.enums import diagonal_alignment
 from sdpa_graph.frontend.declaration import Declaration
@@ -15,6 +17,7 @@ from sdpa_graph.nodes.forward import ForwardNode
 from sdpa_graph.nodes.node import Node
 from sdpa_graph.nodes.score_mod import score_operand
 from sdpa_graph.nodes.tensor import NO_UID, Tensor
+from sdpa_graph.stored import first_error
 
 ScoreMod = Callable[[Any, Tensor], Tensor]
 
@@ -33,6 +36,8 @@ _FLAGS = {
     "use_deterministic_algorithm": "is_deterministic_algorithm",
     **{name: name for name in ("use_causal_mask", "use_causal_mask_bottom_right", "generate_stats", "is_inference")},
 }
+_OFF_BY_DEFAULT = _FLAGS.keys() - {"generate_stats", "is_inference"}
+_TRUTHS = (int, np.bool_)
 _INTEGERS = {
     **{
         "sliding_window_length": "window",
@@ -62,14 +67,15 @@ class _Misspelled(Exception):
 
 def _sort(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, ScoreMod]]:
     """Into ports, options and functions to trace."""
-    ports, options, functions = {}, dict[str, Any](), {}
+    ports, functions = {}, {}
+    options: dict[str, Any] = {}
     for argument, value in arguments.items():
-        if value is None:
+        if value is None or (value is False and argument in _OFF_BY_DEFAULT):
             continue
         if argument in _PORTS:
             ports[_PORTS[argument]] = value
         elif argument in _FLAGS:
-            if not isinstance(value, int | np.bool_):
+            if not isinstance(value, _TRUTHS):
                 raise _Misspelled(f"{argument} must be a bool, not {value!r}")
             options[_FLAGS[argument]] = bool(value)
         elif argument in _INTEGERS:
@@ -112,7 +118,7 @@ def _scale(scale: Any, ports: dict[str, Any], options: dict[str, Any]) -> None:
     if isinstance(scale, Tensor):
         ports["Attn_scale"] = scale
     elif type(scale) is float or isinstance(scale, Real):
-        options["attn_scale_value"] = float(scale)
+        options["attn_scale_value"] = float(scale) + 0.0  # one zero
     elif scale is not None:
         raise _Misspelled(f"attn_scale must be a number or a tensor of the graph, not {type(scale).__name__}")
 
@@ -133,6 +139,15 @@ def _dropout(dropout: Any, ports: dict[str, Any], options: dict[str, Any], backw
             raise _Misspelled(
                 f"dropout must be (probability, seed, offset) or {given}, all tensors but the probability"
             )
+
+
+@lru_cache(maxsize=1024)
+def _validated(kind: type[ForwardNode | BackwardNode], options: tuple[tuple[str, Any], ...]) -> Any:
+    """Graphs are declared again and again, with the same few options."""
+    try:
+        return kind.options_type(**dict(options))
+    except ValidationError as error:
+        raise _Misspelled(first_error(error)) from None
 
 
 def _score(graph: Declaration, node: Node[Any], role: str) -> Tensor:
@@ -159,14 +174,15 @@ def add_attention(
         _band(options, arguments["diagonal_alignment"], bounds_win=backward)
         _scale(arguments["attn_scale"], ports, options)
         _dropout(arguments["dropout"], ports, options, backward)
+        validated = _validated(kind, tuple(options.items()))
     except _Misspelled as error:
         raise RuntimeError(f"{kind.method} {name!r}: {error}" if name else f"{kind.method}: {error}") from None
-    results = {
-        port: graph._virtual(name, port) if port != "Stats" or options["generate_stats"] else None
-        for port in _RESULTS[kind.method]
-    }
-    node = kind(name, arguments["compute_data_type"], options, ports, ports | results)
+    results = []
+    for port in _RESULTS[kind.method]:
+        ports[port] = graph._virtual(name, port) if port != "Stats" or options["generate_stats"] else None
+        results.append(ports[port])
+    node = kind(name, arguments["compute_data_type"], validated, ports, ports)
     for role, function in functions.items():
         graph._trace(node, role, function, _score(graph, node, role))
     graph._add(node)
-    return list(results.values())
+    return results

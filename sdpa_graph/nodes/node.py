@@ -53,14 +53,14 @@ class Node(ABC, Generic[T]):
         self,
         name: str,
         compute_data_type: Any,
-        options: Mapping[str, Any],
+        options: dict[str, Any] | T,
         inputs: Mapping[str, Tensor | None],
         outputs: Mapping[str, Tensor | None],
     ) -> None:
         self.name = as_name(name)
         self.compute = as_data_type(compute_data_type)
         try:
-            self.options = self.options_type(**options)
+            self.options = self.options_type(**options) if isinstance(options, dict) else options
         except ValidationError as error:
             raise RuntimeError(f"{self.method} {name!r}: {first_error(error)}") from None
         self.inputs = self._connected(self.INPUTS, inputs)
@@ -69,11 +69,13 @@ class Node(ABC, Generic[T]):
 
     def _connected(self, ports: tuple[str, ...], given: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
         """In the order of the ports, on which the key and the choice of UIDs rely."""
-        connected = {port: tensor for port in ports if (tensor := given.get(port)) is not None}
-        for port, tensor in connected.items():
-            if not isinstance(tensor, Tensor):
-                kind = type(tensor).__name__
-                raise TypeError(f"{self.place}: {port} must be a tensor of the graph, not {kind}; see tensor_like()")
+        connected = {}
+        for port in ports:
+            if port in given and (tensor := given[port]) is not None:
+                if not isinstance(tensor, Tensor):
+                    fault = f"{port} must be a tensor of the graph, not {type(tensor).__name__}"
+                    raise TypeError(f"{self.place}: {fault}; see tensor_like()")
+                connected[port] = tensor
         return connected
 
     @property
@@ -106,5 +108,10 @@ def reached(nodes: Iterable[Node[Any]]) -> dict[Tensor, int]:
         found += node.outputs.values()
         for trace in node.traces.values():
             found += (trace.argument, *reached(trace.nodes), trace.result)
-    found += [tensor._ragged_offset for tensor in found if tensor._ragged_offset]
-    return {tensor: n for n, tensor in enumerate(dict.fromkeys(found))}
+    number: dict[Tensor, int] = {}
+    for tensor in found:
+        if tensor not in number:
+            number[tensor] = len(number)
+            if tensor._ragged_offset:
+                found.append(tensor._ragged_offset)
+    return number
