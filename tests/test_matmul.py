@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from support.call import Call, data_type
 from support.cases import BF16, E4M3, F16, F32
-from support.harness import built
 from support.places import RDNA
 from support.reference import Expected
 from support.storage import Stored, dense_strides
+
+# hopper leaves fp32 factors, and those that are cast or computed on load, to portable.
+NOT_ON_HOPPER = pytest.mark.places(where=lambda place: place.engine != "hopper")
 
 
 def factor(call, name, dim, dtype, transposed=False):
@@ -21,10 +23,10 @@ def assert_product(call, result, a, b, dtype, epilogue=lambda c: c, stride=None)
     want = epilogue(a @ b)
     tolerance = 2e-6 * (abs(a) @ abs(b) + abs(want))
     call.output("c", Stored(call.device, want.shape, dtype, stride), Expected(want, tolerance), result)
-    built(call).execute().verify()
+    call.build().execute().verify()
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=lambda dtype: dtype.__name__)
+@pytest.mark.parametrize("dtype", [F16, BF16, pytest.param(F32, marks=NOT_ON_HOPPER)], ids=lambda dtype: dtype.__name__)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (33, 7, 19), (130, 264, 72), (1, 512, 1024), (2100, 8, 8)])
 def test_sizes(dtype, m, n, k, place):
     call = Call(place, dtype)
@@ -46,6 +48,7 @@ def test_batch_dims_broadcast(place):
     assert_product(call, call.graph.matmul(x, y), a, b, F16)
 
 
+@NOT_ON_HOPPER
 @pytest.mark.parametrize("stored", [np.int8, E4M3], ids=lambda dtype: dtype.__name__)
 def test_narrow_factor_is_cast_on_load(stored, place):
     call = Call(place, BF16)
@@ -53,6 +56,7 @@ def test_narrow_factor_is_cast_on_load(stored, place):
     assert_product(call, call.graph.matmul(x, call.graph.identity(y).set_data_type(data_type(BF16))), a, b, BF16)
 
 
+@NOT_ON_HOPPER
 def test_prologue_that_reads_only_coordinates(place):
     call = Call(place)
     (x, a), (y, b) = factor(call, "a", (2, 9, 16), F16), factor(call, "b", (2, 16, 8), F16)
@@ -60,6 +64,7 @@ def test_prologue_that_reads_only_coordinates(place):
     assert_product(call, call.graph.matmul(rows, y), np.indices(a.shape)[1], b, F32)
 
 
+@NOT_ON_HOPPER
 @pytest.mark.emulated(RDNA)
 def test_prologue_and_epilogue(place):
     """Both prologues turn 0 into something else, so a tile's unused columns must be zeroed after them."""

@@ -5,20 +5,22 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Annotated
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.backends.launch import Kernel, Launch
-from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.arena import Arena, ceil_div, round_up
 from sdpa_graph.engines.elementwise import MatmulArgs, matmul_args, matmul_loads, matmul_source, why_not_loads
 from sdpa_graph.engines.family import Family, Program
 from sdpa_graph.engines.hopper import matmul_choice
 from sdpa_graph.engines.hopper.maps import why_not_hopper
 from sdpa_graph.engines.hopper.matmul_config import (
     DEPTH,
+    EarlyLoad,
+    LoadKind,
     MatmulConfig,
-    Vector,
+    early_loads,
     shared_memory,
-    vectors_of,
     why_not_config,
 )
 from sdpa_graph.engines.hopper.matmul_maps import (
@@ -31,17 +33,24 @@ from sdpa_graph.engines.hopper.matmul_maps import (
 )
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
-from sdpa_graph.engines.params import I32, U32, Struct
+from sdpa_graph.engines.params import I32, U32, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import CPP_TYPES, assemble, constants
-from sdpa_graph.engines.tensor_args import has_whole_chunks
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, has_whole_chunks
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul
+
+
+class WarmArg(Struct):
+    data: Ptr
+    share: I32
+    bytes: I32
 
 
 class MatmulParams(Struct):
     a: MatricesArg
     b: MatricesArg
     c: MatricesArg | None
+    warm: Annotated[tuple[WarmArg, ...], Count(4)]
     items: U32
     stages: I32  # that a tile's depth fills
     product: MatmulArgs
@@ -61,9 +70,9 @@ def _kernel(
     depth_down: tuple[bool, bool],
     chunked_c: bool,
     elementwise: str,
-    vectors: tuple[Vector, ...],
+    early: tuple[EarlyLoad, ...],
 ) -> Kernel:
-    shared, box_lines = shared_memory(config, vectors), _box_lines(config, depth_down)
+    shared, box_lines = shared_memory(config, early), _box_lines(config, depth_down)
     cfg = {
         **vars(config),
         **register_split(config.warpgroups, False),
@@ -74,10 +83,10 @@ def _kernel(
         "box_lines_b": box_lines[1],
         "chunked_c": chunked_c,
     }
-    calls = "".join(f"  f({v.load}, {v.axis}, {v.offset}, {CPP_TYPES[v.dtype]}());\n" for v in vectors)
+    calls = "".join(f"  f({v.load}, {v.kind:d}, {v.offset}, {CPP_TYPES[v.dtype]}());\n" for v in early)
     definitions = (
         elementwise
-        + f"template <class F> DEVICE void for_each_vector(F f) {{\n{calls}}}\n"
+        + f"template <class F> DEVICE void for_each_early_load(F f) {{\n{calls}}}\n"
         + constants("Cfg", cfg)
         + shared.source()
         + wgmma_source(element, (config.columns,))
@@ -121,7 +130,13 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         (lines_a, lines_b), workspace = _box_lines(config, depth_down), Arena()
         a, copy_a = mapped_factor(problem.a, lines_a, workspace, target, config.fetch)
         b, copy_b = mapped_factor(problem.b, lines_b, workspace, target, config.fetch)
+        blocks = min(config.items(problem), target.multiprocessors // config.cluster) * config.cluster
         params = MatmulParams(
+            warm=tuple(
+                WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
+                for x in (problem.a, problem.b)
+                if config.warm
+            ),
             a=a,
             b=b,
             c=mapped_matrices(c, WARPGROUP_ROWS // 4) if config.outboxes else None,
@@ -129,8 +144,11 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
             stages=ceil_div(problem.a.dim[-1], DEPTH),
             product=matmul_args(problem, (False, False, chunked_c), *config.item_shape, config.band),
         )
-        vectors = vectors_of(problem, config)
-        kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), vectors)
+        for load in (early := early_loads(problem, config)):
+            if load.kind == LoadKind.BY_BOTH:
+                address = Address(matmul_loads(problem)[load.load].uid, alignment=CHUNK_BYTES)
+                params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
+        kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
         workers = min(params.items, target.multiprocessors // config.cluster)
         launch = Launch(kernel, workers * config.cluster, params.pack(), config.cluster)
         return Program((*copy_a, *copy_b, launch), workspace_bytes=workspace.size)

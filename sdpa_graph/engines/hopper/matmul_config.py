@@ -3,10 +3,10 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
 from sdpa_graph.backends.device import Target
-from sdpa_graph.engines.arena import round_up
 from sdpa_graph.engines.elementwise import matmul_loads, tile_count
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.hopper.matmul_maps import can_map
@@ -18,7 +18,7 @@ from sdpa_graph.engines.hopper.shared import (
     register_split,
     scratch_region,
 )
-from sdpa_graph.engines.tensor_args import CHUNK_BYTES, has_whole_chunks, live_strides
+from sdpa_graph.engines.tensor_args import has_whole_chunks, live_strides
 from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul
 
@@ -43,6 +43,7 @@ class MatmulConfig(Config):
     hint: int = 0
     fetch: int = 0
     trim: bool = False
+    warm: bool = False
 
     @property
     def teams(self) -> int:
@@ -75,26 +76,34 @@ class MatmulConfig(Config):
         return tile_count(problem, *self.item_shape)
 
 
-class Vector(NamedTuple):
-    """A tensor of the epilogue that varies along at most one axis of a tile."""
+class LoadKind(IntEnum):
+    """The axes of a tile along which a tensor varies."""
+
+    BY_ROW, BY_COLUMN, BY_BOTH = range(3)
+
+
+class EarlyLoad(NamedTuple):
+    """A tensor that kernels/hopper/matmul_epilogue.h brings near while the product runs."""
 
     load: int
-    axis: int
+    kind: LoadKind
     dtype: DataType
     offset: int  # bytes into a stage
     end: int
 
 
-def vectors_of(problem: Matmul, config: MatmulConfig) -> tuple[Vector, ...]:
-    """Those that pass through shared memory."""
-    vectors, offset = [], 0
+def early_loads(problem: Matmul, config: MatmulConfig) -> tuple[EarlyLoad, ...]:
+    loads, offset = [], 0
     for load, x in enumerate(matmul_loads(problem)):
         *_, down, along = (0, *live_strides(x))
         end = offset + (config.columns if along else config.rows) * x.itemsize
-        if math.prod(x.dim) > 1 and not (down and along) and end * config.teams <= _MOST_VECTOR_BYTES:
-            vectors.append(Vector(load, -1 if along else -2, x.dtype, offset, end))
+        if down and along:
+            if has_whole_chunks(x) and x.itemsize in (2, 4):
+                loads.append(EarlyLoad(load, LoadKind.BY_BOTH, x.dtype, offset, offset))
+        elif math.prod(x.dim) > 1 and end * config.teams <= _MOST_VECTOR_BYTES:
+            loads.append(EarlyLoad(load, LoadKind.BY_COLUMN if along else LoadKind.BY_ROW, x.dtype, offset, end))
             offset = end
-    return tuple(vectors)
+    return tuple(loads)
 
 
 def takes_panels(problem: Matmul) -> bool:
@@ -103,12 +112,12 @@ def takes_panels(problem: Matmul) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def shared_memory(c: MatmulConfig, vectors: tuple[Vector, ...]) -> SharedMemory:
+def shared_memory(c: MatmulConfig, early: tuple[EarlyLoad, ...]) -> SharedMemory:
     return SharedMemory(
         factors=Region(c.stages, (c.rows + c.columns) * PANEL_BYTES),
         outbox=Region(c.outboxes, WARPGROUP_ROWS * PANEL_BYTES, c.warpgroups, barriers=False),
         scratch=scratch_region(0 if c.outboxes else 4 * c.warpgroups),
-        vectors=Region(c.teams, round_up(vectors[-1].end, CHUNK_BYTES)) if vectors else Region(0, 0),
+        early=Region(c.teams, early[-1].end) if early else Region(0, 0),
     )
 
 
@@ -131,7 +140,7 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
         return "only a 16-bit C with contiguous, aligned rows goes through outboxes"
     if c.items(problem) >= 1 << 30:
         return "there are more tiles than the schedule can count"
-    if (need := shared_memory(c, vectors_of(problem, c)).size) > target.arch.shared_bytes:
+    if (need := shared_memory(c, early_loads(problem, c)).size) > target.arch.shared_bytes:
         return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
     have = register_split(c.warpgroups, False)["consumer_registers"]
     if (need := c.tile_registers + 24) > have:

@@ -10,12 +10,12 @@
 
 DEVICE void produce(const MatmulParams& p, int warp) {
   FactorRing ring;
-  VectorRing vectors;
-  if (warp > 1 + kHasVectors) return;
+  EarlyRing early;
+  if (warp > 1 + kLoadsEarly) return;
   for_each_tile(p, [&](const ProductTile& tile) {
     if (warp == 0) FactorA::load(ring, p.a.map, matrix_of(p.a, tile), tile.first_row, p.stages);
     else if (warp == 1) FactorB::load(ring, p.b.map, matrix_of(p.b, tile), tile.first_column, p.stages);
-    else if (kHasVectors) load_vectors(vectors, tile);
+    else if (kLoadsEarly) load_early(early, p.product, tile);
   });
   // A block may not leave while its neighbour has yet to release a stage.
   if (Cfg::kCluster > 1 && warp == 0)
@@ -26,12 +26,12 @@ DEVICE void consume(const MatmulParams& p, int warpgroup) {
   const int team = warpgroup / kTeamWarpgroups, first_row = warpgroup % kTeamWarpgroups * kSlabs * kWarpgroupRows;
   Turns<Cfg::kWarpgroups, Cfg::kPingpong> turns(warpgroup);
   FactorRing ring;
-  VectorRing vectors;
+  EarlyRing early;
   Writer writer(p, warpgroup, first_row);
   auto skip_tile = [&] {
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage) ring.advance();
-    vectors.advance();
+    early.advance();
   };
 
   if (kTeams > 1 && team > 0) skip_tile();
@@ -60,9 +60,9 @@ DEVICE void consume(const MatmulParams& p, int warpgroup) {
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
     in_use.release();
 
-    if (kHasVectors) vectors.wait_full();
-    writer.write(Results(tile, sums, first_row, vectors));
-    if (kHasVectors) vectors.release();
+    if (kLoadsEarly) early.wait_full();
+    writer.write(Results(p.product, tile, sums, first_row, early));
+    if (kLoadsEarly) early.release();
     if (kTeams > 1) skip_tile();
   }
   if (kTeams > 1 && item - item_stride() < p.items) turns.take();  // absorbs the pass of the block's last tile
@@ -74,7 +74,13 @@ DEVICE void run(const MatmulParams& p) {
     ptx::prefetch_map(p.a.map), ptx::prefetch_map(p.b.map);
     if (Shared::Outbox::kStages > 0) ptx::prefetch_map(p.c.map);
     FactorRing().init(2, 4 * kTeamWarpgroups);
-    VectorRing().init(1, 4 * kTeamWarpgroups);
+    EarlyRing().init(1, 4 * kTeamWarpgroups);
+  }
+  if (Cfg::kWarm && warp_index() == 3 && ptx::elect()) {
+    for (int f = 0; f < 2; ++f) {
+      const int first = block_index() * p.warm[f].share, bytes = lesser(p.warm[f].share, p.warm[f].bytes - first);
+      if (bytes > 0) ptx::bulk_prefetch(p.warm[f].data + first, bytes);
+    }
   }
   publish_barriers<1>();
   if (Cfg::kCluster > 1) ptx::cluster_meet();

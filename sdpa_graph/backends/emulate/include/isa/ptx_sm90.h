@@ -49,6 +49,11 @@ DEVICE void tensor_load_multicast(u32 to, const TensorMap& map, Corner c, u32 ba
 }
 DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from, Eviction) { emu::tensor_store(map, c.at, from); }
 
+DEVICE void bulk_prefetch(const void* from, int bytes) {  // reads both ends, so that a wild or misaligned range faults
+  if (bytes <= 0 || bytes % 16) trap();
+  const volatile Chunk* chunks = static_cast<const Chunk*>(from);
+  (void)(chunks[0].word[0] + chunks[bytes / 16 - 1].word[3]);
+}
 DEVICE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) { emu::bulk_load(to, from, bytes, barrier); }
 DEVICE void bulk_store(void* to, u32 from, int bytes) { emu::bulk_store(to, from, bytes, false); }
 DEVICE void bulk_add_floats(void* to, u32 from, int bytes) { emu::bulk_store(to, from, bytes, true); }
