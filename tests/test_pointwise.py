@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from support.call import Call, data_type
 from support.cases import BF16, E4M3, E5M2, F16, F32
-from support.harness import built
 from support.places import CDNA, MMA
 from support.pointwise_ops import BACKWARD, FORWARD
 from support.reference import Expected
@@ -12,12 +11,14 @@ from support.storage import Stored
 
 import sdpa_graph as sg
 
+pytestmark = pytest.mark.places(where=lambda place: place.engine != "hopper")  # it has no pointwise kernel
+
 RANDOM = np.random.default_rng(0)
 
 
 def run(call, result, want, dtype=F32, tolerance=0.0):
     call.output("out", Stored(call.device, want.shape, dtype), Expected(want, tolerance), result)
-    return built(call).execute()
+    return call.build().execute()
 
 
 def one_row_each(call, like, rows):
