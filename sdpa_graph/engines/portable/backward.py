@@ -43,9 +43,9 @@ class BackwardParams(Struct):
 
 
 def _parts(problem: Backward, c: BackwardConfig, block: Block, target: Target) -> int:
-    """Over how many blocks a group of heads is spread. That costs workspace, so only idle multiprocessors justify it."""
+    """Over how many blocks a group of heads is spread. That takes workspace, so it is done only to fill the chip."""
     a = problem.attention
-    if a.k_group != a.v_group or (problem.max_total_kv is not None and a.k.ragged_offset):
+    if a.k_group != a.v_group or problem.max_total_kv is not None:
         return 1
     blocks = a.batch * a.k.dim[1] * ceil_div(a.seq_kv, c.keys) * c.slices
     most = 2 * target.multiprocessors * block.resident // blocks

@@ -81,6 +81,8 @@ def key_block(shape: Shape, c: BackwardConfig, adds_queries: bool) -> Block:
     passing = max(scores, 4 * c.queries * width_qk * c.waves // (query_waves * feature_waves) * adds_queries)
     held = c.held * v_bytes * c.sharers * block.atom.copies
     block.kept_bytes = 4 * c.keys * (width_qk + width_v) + passing + held + waiting // (2 if c.slices > 1 else 1)
+    if shape.arch.vendor == "amd":  # its compilers spill a little where the tiles fill the registers exactly
+        block.kept_bytes += block.kept_bytes // 24
     return block
 
 

@@ -1,5 +1,6 @@
 """What one block of a kernel needs and does: from that follow its legality, its modelled time and its source."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,8 @@ from sdpa_graph.engines.params import Struct
 from sdpa_graph.engines.portable.atoms import Atom
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.problems.dtypes import DataType
+
+NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"
 
 Choices = Mapping[str, int | bool | DataType]
 
@@ -100,7 +103,7 @@ class Block:
             self.shared_traffic / _SHARED_BYTES,
             self.global_traffic / _GLOBAL_BYTES,
         )
-        exposed = (sum(busy) - max(busy)) * 0.6 / max(1.0, waves_per_simd) ** 0.5
+        exposed = (sum(busy) - max(busy)) * 0.6 / math.sqrt(max(1.0, waves_per_simd))
         spilling = 1 + max(0, self.registers - self.register_budget(resident)) / 8
         if self.arch.thread_registers > 256 and self.registers > _UNIFORM_REGISTERS:
             spilling *= 1.15
@@ -138,6 +141,3 @@ def why_not_grid(blocks: int, threads: int, arch: Architecture) -> str | None:
     """HIP counts a grid in threads, in 32 bits."""
     most = (2**32 - 1) // threads if arch.vendor == "amd" else 2**31 - 1
     return f"it needs {blocks} blocks, and a grid holds {most}" if blocks > most else None
-
-
-NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"

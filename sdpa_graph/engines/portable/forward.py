@@ -103,7 +103,8 @@ def _shortlist(shape: Shape) -> tuple[ForwardConfig, ...]:
     def tilings(
         sizes: tuple[tuple[int, int], ...], decodes: bool, slices: int
     ) -> Iterator[tuple[ForwardConfig, Block, int]]:
-        for (waves, queries), keys, held, wide in itertools.product(sizes, (16, 32, 64, 128), *[(False, True)] * 2):
+        flags = (False, True)
+        for (waves, queries), keys, held, wide in itertools.product(sizes, (16, 32, 64, 128), flags, flags):
             c = ForwardConfig(waves, queries, keys, slices, 1, held, wide, decodes)
             if not _why_not_tiling(shape, c):
                 yield c, _block(shape, c), queries * keys

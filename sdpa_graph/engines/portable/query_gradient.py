@@ -36,7 +36,7 @@ def take_sums(problem: Backward, main: Block, workspace: Arena) -> tuple[SumsArg
     """Room for the sums, and its bytes, which must be zeroed. A bound on the total length packs the sequences."""
     a, lines = problem.attention, main.atom.lines
     strips = padded = a.batch * ceil_div(a.seq_q, lines)
-    if a.lengths and a.q.ragged_offset and problem.max_total_q is not None:
+    if a.lengths and problem.max_total_q is not None:
         strips = min(padded, (problem.max_total_q + a.batch * (lines - 1)) // lines, 2**31 - 1)
     size = a.heads * strips * lines * main.choices["width_qk"] * main.choices["slices"] * 4
     start = workspace.take("sums of dQ", size, 128)

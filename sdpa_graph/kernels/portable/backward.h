@@ -58,10 +58,8 @@ struct KeyBlock {
   const int first_key, slice;
   const QuerySums sums{p.inputs.attention, p.sums, sequence, slice};
   ScoreGradients<ScoreShare> gradients{p.inputs};
-  KeyShare::Values dk = {};
-  ValueShare::Values dv = {};
 
-  DEVICE void add_head(int head) {
+  DEVICE void add_head(int head, KeyShare::Values& dk, ValueShare::Values& dv) {
     const AttentionArgs& a = p.inputs.attention;
     const Band band(a, sequence);
     const auto queries = walk<Cfg::kQueries>(tiles_of<Cfg::kQueries>(band.queries({first_key, first_key + Cfg::kKeys})),
@@ -143,17 +141,19 @@ DEVICE void run(const BackwardParams& p) {
   const int tile = Features::kRightBound ? work.rank : p.schedule.tiles - 1 - work.rank;
   KeyBlock block{p, sequence_of(a, work.unit), tile * Cfg::kKeys, slice};
   const Sequence& s = block.sequence;
+  KeyShare::Values dk = {};  // as members, the sums would make KeyBlock too big for clang 22 to keep out of scratch memory
+  ValueShare::Values dv = {};
   wait_for_previous_kernel();
 
   // K and V may have different groups of heads, so each is stored when its own ends.
   for (int head = first_head; head < first_head + p.block_heads; ++head) {
-    block.add_head(head);
+    block.add_head(head, dk, dv);
     if ((head + 1) % p.k_heads == 0)
       store_gradient<KeyShare, Cfg::KeyGradient>(p.d_k, {s.batch, head / p.k_heads, s.len_kv, a.seq_kv, Features::kDimQk}, block.first_key,
-                                                 slice * Cfg::kWidthQk, block.dk, score_product_scale(p.inputs, a.fp8.descale_q));
+                                                 slice * Cfg::kWidthQk, dk, score_product_scale(p.inputs, a.fp8.descale_q));
     if ((head + 1) % p.v_heads == 0)
       store_gradient<ValueShare, Cfg::ValueGradient>(p.d_v, {s.batch, head / p.v_heads, s.len_kv, a.seq_kv, Features::kDimV}, block.first_key,
-                                                     slice * Cfg::kWidthV, block.dv, value_product_scale(p.inputs));
+                                                     slice * Cfg::kWidthV, dv, value_product_scale(p.inputs));
   }
   if (Features::kFp8) raise_amax(p.amax_dp, block.gradients.amax);
 }
