@@ -23,8 +23,9 @@ class BackwardLoader {
         x_source(work).prefetch<kPanelsQK>(work.token);
         if (kNeedsDs) u_source(work).prefetch<kPanelsV>(work.token);
       }
+      Streams streams = streams_of(work.sequence);
       work.for_each_step(p, [&](const Step& step) {
-        load_streamed(work, step);
+        load_streamed(work.sequence, streams, step);
         if (!opened) load_resident(work);
         opened = true;
         if (Shared::Bias::kStages > 0) BackwardBias::load(bias_ring, a, p.bias, work.corner(step));
@@ -33,6 +34,17 @@ class BackwardLoader {
   }
 
  private:
+  // Where a sequence starts in each streamed tensor. In a ragged batch that takes a read, too slow for every step.
+  struct Streams {
+    RowSource y, w;
+    const float* stats;
+  };
+
+  DEVICE Streams streams_of(const Sequence& s) const {
+    int rows = ResidentSide::streamed(s);
+    return {{p.y, s.batch, 0, rows}, {p.w, s.batch, 0, rows}, row_of<float>(a.stats, s.batch, 0, 0)};
+  }
+
   // The K or V head that a query head reads.
   DEVICE int head_in(bool keys, int group, int head) const { return keys ? head / group : head; }
 
@@ -48,21 +60,19 @@ class BackwardLoader {
     load_tile<kResident, kPanelsQK>(x_ring, x_source(work), work.token, ptx::Eviction::kFirst), x_ring.advance();
   }
 
-  DEVICE void load_streamed(const Work& work, const Step& step) {
-    const Sequence& sequence = work.sequence;
+  DEVICE void load_streamed(const Sequence& sequence, const Streams& streams, const Step& step) {
     constexpr int kPerLane = Cfg::kOwnsKeys ? ceil_div(kStream, kWaveSize) : 0;
     float stats[kPerLane + 1], deltas[kPerLane + 1];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int query = step.token + i * kWaveSize + lane_index();
-      stats[i] = query < sequence.len_q ? *row_of<float>(a.stats, sequence.batch, step.head, query) : infinity();
+      stats[i] = query < sequence.len_q ? streams.stats[step.head * a.stats.stride[1] + query * a.stats.stride[2]] : infinity();
       deltas[i] = query < sequence.len_q && kNeedsDs ? *delta_of(a, p.deltas, sequence.batch, step.head, query) : 0.f;
     }
 
-    int rows = ResidentSide::streamed(sequence);
-    RowSource y(p.y, sequence.batch, head_in(!Cfg::kOwnsKeys, a.k_group, step.head), rows);
+    RowSource y = streams.y.of_head(head_in(!Cfg::kOwnsKeys, a.k_group, step.head));
     load_tile<kStream, kPanelsQK>(y_ring, y, step.token, ptx::Eviction::kNormal);
-    RowSource w(p.w, sequence.batch, head_in(!Cfg::kOwnsKeys, a.v_group, step.head), rows);
+    RowSource w = streams.w.of_head(head_in(!Cfg::kOwnsKeys, a.v_group, step.head));
     load_tile<kStream, kPanelsV>(w_ring, w, step.token, ptx::Eviction::kNormal);
 
     float* values = shared_as<float>(RowValues::offset(w_ring));

@@ -27,8 +27,9 @@ struct Step {
   int token, head;
 };
 
-// A resident tile, and the streamed tiles that it meets: from the last downwards, each for all of the item's heads.
-// Neighbouring items so move through the same tiles at the same pace.
+// A resident tile, and the streamed tiles that it meets, from the last downwards. Neighbouring items should reach a tile
+// at nearly the same time, while it is in L2. They start at the same one, so an item's heads vary fastest; but in a
+// window they start a few tiles apart, and that lag stays short only if the heads vary slowest.
 struct alignas(16) Work {
   Sequence sequence;
   int head;   // the first query head
@@ -45,10 +46,14 @@ struct alignas(16) Work {
   // Calls visit(step) for each step that the block mask keeps.
   template <class Visit> DEVICE void for_each_step(const BackwardParams& p, Visit visit) const {
     int heads = Cfg::kManyHeads ? p.heads_per_item : 1;
-    for (Step step{streamed.end - kStream, head}; step.token >= streamed.begin;) {
+    for (Step step{streamed.end - kStream, head}; step.token >= streamed.begin && step.head < head + heads;) {
       Point at = corner(step);
       if (block_is_kept(p.attention, at.batch, at.head, at.query, at.key)) visit(step);
-      if (++step.head == head + heads) step = {step.token - kStream, head};
+      if (Cfg::kManyHeads && Features::kLeftBound) {
+        if ((step.token -= kStream) < streamed.begin) step = {streamed.end - kStream, step.head + 1};
+      } else if (++step.head == head + heads) {
+        step = {step.token - kStream, head};
+      }
     }
   }
 };

@@ -20,6 +20,12 @@ class RowSource {
     corner = {{0, head, kMapRows - rows, int(bytes >> 4 & (1 << 30) - 1), int(bytes >> 34)}};
   }
 
+  DEVICE RowSource of_head(int head) const {
+    RowSource other = *this;
+    other.corner.at[1] = head;
+    return other;
+  }
+
   // One thread starts the box at `row`, kPanels wide, into `to` in each of the cluster's kBlocks blocks.
   template <int kPanels, int kBlocks = 1, int kRows>
   DEVICE void load(Tile<kRows> to, int row, u32 barrier, ptx::Eviction eviction) const {
