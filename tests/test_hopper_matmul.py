@@ -49,3 +49,9 @@ def check(place, config, a_dim, b_dim, transposed="", dtype=F16, out=None, fused
 @pytest.mark.parametrize(("m", "n", "k"), [(552, 328, 328), (264, 520, 8), (8, 8, 72)])
 def test_configs(config, transposed, fused, m, n, k, place):
     check(place, config, (3, m, k), (1, k, n), transposed, fused=fused)
+
+
+@pytest.mark.parametrize("splits", [2, 7])
+def test_split_depth(splits, place):
+    """With 7, the last split lies wholly past the depth. The factors are unaligned, so they are copied first."""
+    check(place, Config(1, 64, 64, 4, 0, splits=splits), (2, 70, 333), (1, 333, 21), "b", fused=True)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.backends.launch import Kernel, Launch
-from sdpa_graph.engines.arena import Arena, ceil_div, round_up
+from sdpa_graph.engines.arena import ceil_div, round_up
 from sdpa_graph.engines.elementwise import MatmulArgs, matmul_args, matmul_loads, matmul_source, why_not_loads
 from sdpa_graph.engines.family import Family, Program
 from sdpa_graph.engines.hopper import matmul_choice
@@ -23,21 +23,16 @@ from sdpa_graph.engines.hopper.matmul_config import (
     shared_memory,
     why_not_config,
 )
-from sdpa_graph.engines.hopper.matmul_maps import (
-    MatricesArg,
-    can_map,
-    is_flipped,
-    mapped_factor,
-    mapped_matrices,
-    readable,
-)
+from sdpa_graph.engines.hopper.matmul_maps import MatricesArg, by_lines, can_map, is_flipped, mapped_matrices
+from sdpa_graph.engines.hopper.matmul_passes import passes_of
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, U32, Address, Count, Ptr, Struct
+from sdpa_graph.engines.portable.pointwise import PointwiseConfig, PointwiseFamily
 from sdpa_graph.engines.source import CPP_TYPES, assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, has_whole_chunks
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
-from sdpa_graph.problems.matmul import Matmul
+from sdpa_graph.problems.matmul import Matmul, Pointwise
 
 
 class WarmArg(Struct):
@@ -52,7 +47,7 @@ class MatmulParams(Struct):
     c: MatricesArg | None
     warm: Annotated[tuple[WarmArg, ...], Count(4)]
     items: U32
-    stages: I32  # that a tile's depth fills
+    stages: I32  # that a tile's depth, or a split of it, fills
     product: MatmulArgs
 
 
@@ -100,6 +95,33 @@ def _kernel(
     return kernel
 
 
+def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
+    c, depth_down = problem.c, (is_flipped(problem.a), not is_flipped(problem.b))
+    chunked_c = c.dtype in SIXTEEN_BIT | FP8 | {DataType.FLOAT} and has_whole_chunks(c) and c.dim[-1] % 8 == 0
+    lines_a, lines_b = _box_lines(config, depth_down)
+    early, items = early_loads(problem, config), config.items(problem)
+    blocks = min(items, target.multiprocessors // config.cluster) * config.cluster
+    params = MatmulParams(
+        warm=tuple(
+            WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
+            for x in (problem.a, problem.b)
+            if config.warm
+        ),
+        a=mapped_matrices(by_lines(problem.a), lines_a, config.fetch),
+        b=mapped_matrices(by_lines(problem.b), lines_b, config.fetch),
+        c=mapped_matrices(c, WARPGROUP_ROWS // 4) if config.outboxes else None,
+        items=items,
+        stages=config.tile_stages(problem),
+        product=matmul_args(problem, (False, False, chunked_c), *config.item_shape, config.band),
+    )
+    for load in early:
+        if load.kind == LoadKind.BY_BOTH:
+            address = Address(matmul_loads(problem)[load.load].uid, alignment=CHUNK_BYTES)
+            params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
+    kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
+    return Launch(kernel, blocks, params.pack(), config.cluster)
+
+
 class MatmulFamily(Family[Matmul, MatmulConfig]):
     problem_type, config_type = Matmul, MatmulConfig
 
@@ -111,8 +133,9 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         for name, factor, prologue in (("A", problem.a, problem.a_prologue), ("B", problem.b, problem.b_prologue)):
             if prologue or factor.dtype != problem.dtype:
                 return f"{name} is computed or cast as it is loaded, which the copy engine cannot do"
-            if not can_map(readable(factor)):
-                return f"{name} is too large for the copy engine to address"
+        product = passes_of(problem, 1).product
+        if not can_map(by_lines(product.a)) or not can_map(by_lines(product.b)):
+            return "a factor is too large for the copy engine to address"
         return None
 
     def configs(self, problem: Matmul, target: Target) -> Iterable[MatmulConfig]:
@@ -125,30 +148,12 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         return matmul_choice.estimate_us(problem, config, target)
 
     def program(self, problem: Matmul, config: MatmulConfig, target: Target) -> Program:
-        c, depth_down = problem.c, (is_flipped(problem.a), not is_flipped(problem.b))
-        chunked_c = c.dtype in SIXTEEN_BIT | FP8 | {DataType.FLOAT} and has_whole_chunks(c) and c.dim[-1] % 8 == 0
-        (lines_a, lines_b), workspace = _box_lines(config, depth_down), Arena()
-        a, copy_a = mapped_factor(problem.a, lines_a, workspace, target, config.fetch)
-        b, copy_b = mapped_factor(problem.b, lines_b, workspace, target, config.fetch)
-        blocks = min(config.items(problem), target.multiprocessors // config.cluster) * config.cluster
-        params = MatmulParams(
-            warm=tuple(
-                WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
-                for x in (problem.a, problem.b)
-                if config.warm
-            ),
-            a=a,
-            b=b,
-            c=mapped_matrices(c, WARPGROUP_ROWS // 4) if config.outboxes else None,
-            items=config.items(problem),
-            stages=ceil_div(problem.a.dim[-1], DEPTH),
-            product=matmul_args(problem, (False, False, chunked_c), *config.item_shape, config.band),
-        )
-        for load in (early := early_loads(problem, config)):
-            if load.kind == LoadKind.BY_BOTH:
-                address = Address(matmul_loads(problem)[load.load].uid, alignment=CHUNK_BYTES)
-                params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
-        kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
-        workers = min(params.items, target.multiprocessors // config.cluster)
-        launch = Launch(kernel, workers * config.cluster, params.pack(), config.cluster)
-        return Program((*copy_a, *copy_b, launch), workspace_bytes=workspace.size)
+        passes = passes_of(problem, config.splits)
+
+        def pointwise(work: Pointwise, elements: int) -> tuple[Launch, ...]:
+            return PointwiseFamily().program(work, PointwiseConfig(elements), target).launches
+
+        launches = [launch for copy in passes.copies for launch in pointwise(copy, 8)]
+        launches.append(_launch(passes.product, config, target))
+        launches += pointwise(passes.total, 1) if passes.total else ()
+        return Program(tuple(map(passes.placed, launches)), workspace_bytes=passes.workspace.size)

@@ -7,9 +7,11 @@ from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
 from sdpa_graph.backends.device import Target
-from sdpa_graph.engines.elementwise import matmul_loads, tile_count
+from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.elementwise import MAX_LOADS, matmul_loads, tile_count
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.hopper.matmul_maps import can_map
+from sdpa_graph.engines.hopper.matmul_passes import passes_of
 from sdpa_graph.engines.hopper.shared import (
     PANEL_BYTES,
     WARPGROUP_ROWS,
@@ -19,6 +21,7 @@ from sdpa_graph.engines.hopper.shared import (
     scratch_region,
 )
 from sdpa_graph.engines.tensor_args import has_whole_chunks, live_strides
+from sdpa_graph.limits import MAX_RANK
 from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul
 
@@ -37,6 +40,7 @@ class MatmulConfig(Config):
     outboxes: int = 2  # panels of C that a warpgroup can have on their way; with none, threads store C themselves
     cluster: int = 1  # blocks that lie one above the other and share each load of B
     band: int = 8  # rows of items that are numbered down before across
+    splits: int = 1  # of the depth, among blocks; a second kernel then adds their products
     across: bool = False  # whether a cluster's blocks lie side by side instead, and share A
     pingpong: bool = False  # whether two warpgroups take alternate tiles, rather than half of each
     deferred: bool = False  # whether a tile of C waits in registers, to be stored under the next one's products
@@ -69,11 +73,15 @@ class MatmulConfig(Config):
 
     @property
     def compiled(self) -> "MatmulConfig":
-        """The config whose kernel this one uses: the band is a run-time argument."""
-        return replace(self, band=MatmulConfig.band, fetch=0)
+        """The config whose kernel this one uses: the band and the number of splits are run-time arguments."""
+        return replace(self, band=MatmulConfig.band, splits=min(self.splits, 2), fetch=0)
 
-    def items(self, problem: Matmul) -> int:
-        return tile_count(problem, *self.item_shape)
+    def tile_stages(self, product: Matmul) -> int:
+        return ceil_div(product.a.dim[-1], DEPTH * self.splits)
+
+    def items(self, product: Matmul) -> int:
+        """For the product that `passes_of` gives, whose batch counts the splits."""
+        return tile_count(product, *self.item_shape)
 
 
 class LoadKind(IntEnum):
@@ -121,6 +129,11 @@ def shared_memory(c: MatmulConfig, early: tuple[EarlyLoad, ...]) -> SharedMemory
     )
 
 
+def most_splits(problem: Matmul) -> int:
+    """Splits take an axis of the product, and each is a load of the kernel that adds them."""
+    return max(MAX_LOADS - len(matmul_loads(problem)), 1) if len(problem.c.dim) < MAX_RANK else 1
+
+
 def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | None:
     assert target.arch is not None
     bounds = {
@@ -131,16 +144,18 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
         "outboxes": (int(c.deferred), 8),
         "cluster": (1 + c.across, min(2, target.multiprocessors)),
         "band": (1, 64),
+        "splits": (1, most_splits(problem)),
     }
     if reason := c.why_not_within(bounds):
         return reason
     if c.rows % (unit := WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % DEPTH:
         return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {DEPTH}"
-    if c.outboxes and not takes_panels(problem):
-        return "only a 16-bit C with contiguous, aligned rows goes through outboxes"
-    if c.items(problem) >= 1 << 30:
+    product = passes_of(problem, c.splits).product
+    if c.outboxes and not takes_panels(product):
+        return "only an unsplit 16-bit C with contiguous, aligned rows goes through outboxes"
+    if c.items(product) >= 1 << 30:
         return "there are more tiles than the schedule can count"
-    if (need := shared_memory(c, early_loads(problem, c)).size) > target.arch.shared_bytes:
+    if (need := shared_memory(c, early_loads(product, c)).size) > target.arch.shared_bytes:
         return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
     have = register_split(c.warpgroups, False)["consumer_registers"]
     if (need := c.tile_registers + 24) > have:

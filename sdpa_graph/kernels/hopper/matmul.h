@@ -13,8 +13,8 @@ DEVICE void produce(const MatmulParams& p, int warp) {
   EarlyRing early;
   if (warp > 1 + kLoadsEarly) return;
   for_each_tile(p, [&](const ProductTile& tile) {
-    if (warp == 0) FactorA::load(ring, p.a.map, matrix_of(p.a, tile), tile.first_row, p.stages);
-    else if (warp == 1) FactorB::load(ring, p.b.map, matrix_of(p.b, tile), tile.first_column, p.stages);
+    if (warp == 0) FactorA::load(ring, p.a.map, matrix_of(p.a, tile), tile.first_row, depths_of(p, tile));
+    else if (warp == 1) FactorB::load(ring, p.b.map, matrix_of(p.b, tile), tile.first_column, depths_of(p, tile));
     else if (kLoadsEarly) load_early(early, p.product, tile);
   });
   // A block may not leave while its neighbour has yet to release a stage.

@@ -13,12 +13,12 @@ template <int kOffset, int kSpan, bool kDepthDown, int kBoxLines, int kBlocks> s
     return kDepthDown ? tile.down(step) : tile.along(step);
   }
 
-  // A warp loads the whole depth of one tile. Of kBlocks that need the same lines, each loads its share for all.
-  static DEVICE void load(FactorRing& ring, const TensorMap& map, int matrix, int first, int stages) {
+  // A warp loads one tile's stages. Of kBlocks that need the same lines, each loads its share for all.
+  static DEVICE void load(FactorRing& ring, const TensorMap& map, int matrix, int first, Range depths) {
     constexpr int kShare = kSpan / kBlocks;
     const int share = kBlocks > 1 ? ptx::cluster_rank() * kShare : 0;
 #pragma unroll 1
-    for (int depth = 0; depth < stages * kDepth; depth += kDepth, ring.advance()) {
+    for (int depth = depths.begin; depth < depths.end; depth += kDepth, ring.advance()) {
       ring.wait_empty();
       ring.expect(kSpan * kPanelBytes);
       if (!ptx::elect()) continue;

@@ -37,6 +37,12 @@ template <class F> DEVICE void for_each_tile(const MatmulParams& p, F f) {
   for (u32 item = first_item(); item < p.items; item += item_stride()) f(tile_of(p, item));
 }
 
+// The first batch axis of a split product counts the splits. Past the real depth, the copy engine gives zeros.
+DEVICE Range depths_of(const MatmulParams& p, const ProductTile& tile) {
+  const int length = p.stages * kDepth, begin = Cfg::kSplits > 1 ? tile.batch.at[0] * length : 0;
+  return {begin, begin + length};
+}
+
 // Where a tile's matrix lies on the third axis of a tensor's map.
 DEVICE int matrix_of(const MatricesArg& tensor, const ProductTile& tile) {
   int matrix = 0;
