@@ -55,6 +55,8 @@ def key_block(shape: Shape, c: BackwardConfig, adds_queries: bool) -> Block:
     query_waves, feature_waves = _query_grid(block, c.queries, width_qk)
     block.choices |= {"sharers": c.sharers, "stages": c.stages, "held": c.held, "adds_queries": adds_queries}
     block.choices |= {"score_width": score_width, "query_waves": query_waves, "feature_waves": feature_waves}
+    only_for_queries = adds_queries and c.sharers == 1 and block.atom.tile_width(c.keys) == c.keys
+    block.choices["turns_scores"] = only_for_queries and shape.arch.vendor == "amd" and block.atom.itemsize == 2
 
     k_bytes, v_bytes = block.take_tile("k", c.keys, width_qk), block.take_tile("v", c.keys, width_v)
     end = block.shared.size

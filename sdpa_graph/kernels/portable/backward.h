@@ -17,6 +17,8 @@ using KeyShare = ShareOfKeys<Cfg::kWidthQk>;
 using ValueShare = ShareOfKeys<Cfg::kWidthV>;
 using QueryShare = Share<Cfg::kQueries, Cfg::kWidthQk, Cfg::kQueryWaves, Cfg::kFeatureWaves>;
 using ScoreTile = Tile<Cfg::Element, Cfg::kKeys, Cfg::kScoreWidth>;
+// AMD's 16-bit atoms read transposed lines an element at a time. Where only dQ reads dS, it is cheaper to write it so.
+using TurnedTile = Tile<Cfg::Element, Cfg::kQueries, Cfg::kTurnsScores ? Cfg::kKeys : Cfg::kScoreWidth>;
 
 // The RowTerms of a tile of queries, which reach shared memory as a Copy does.
 class StagedTerms {
@@ -87,8 +89,6 @@ struct KeyBlock {
     const Dropout<ScoreShare> dropout(a, place);
     // With one stage, a direct copy must wait until the products are done with Q and dO.
     constexpr bool kStartsEarly = Cfg::kStages == 2 || !tiles.q.kDirect;
-    // Where dQ is not needed to cover that copy, it goes first, and its atomics drain behind the other two products.
-    constexpr bool kQueriesFirst = Cfg::kSharers > 1 && Cfg::kStages == 2;
     int stage = 0;
     do {
       const int next = queries.after(query), next_stage = stage ^ (Cfg::kStages - 1);
@@ -113,14 +113,14 @@ struct KeyBlock {
 
       const ScoreTile p_tile(Shared::kP), ds_tile(Shared::kDs);
       if (Cfg::kSharers > 1) store_tile<ScoreShare>(p_tile, s);
-      if (Cfg::kSharers > 1 || Cfg::kAddsQueries) store_tile<ScoreShare>(ds_tile, dp);
+      if constexpr (Cfg::kTurnsScores) store_turned<ScoreShare>(TurnedTile(Shared::kDs), dp);
+      else if (Cfg::kSharers > 1 || Cfg::kAddsQueries) store_tile<ScoreShare>(ds_tile, dp);
       if (Cfg::kSharers > 1) sync_block();
-      if (kQueriesFirst) add_to_queries(head, query);
       multiply<ValueShare, Cfg::kQueries>(dv, factor_of<ScoreShare>(s, p_tile), columns_of(do_tile));
       multiply<KeyShare, Cfg::kQueries>(dk, factor_of<ScoreShare>(dp, ds_tile), columns_of(q_tile));
       if (Cfg::kStages == 1 || (Cfg::kSharers == 1 && Cfg::kAddsQueries)) sync_block();  // Q and dO are free, and dS is whole
       if (!kStartsEarly) start(next, next_stage);
-      if (!kQueriesFirst) add_to_queries(head, query);
+      add_to_queries(head, query);
       query = next, stage = next_stage;
     } while (query != kNoTile);
     if (!kSliced && tiles.q.kDirect) tiles.q.land();
@@ -129,7 +129,9 @@ struct KeyBlock {
   DEVICE void add_to_queries(int head, int query) const {
     if (!Cfg::kAddsQueries || !QueryShare::takes_part()) return;
     QueryShare::Values dq = {};
-    multiply<QueryShare, Cfg::kKeys>(dq, columns_of(ScoreTile(Shared::kDs)), columns_of(KeyTile(Shared::kK)));
+    const auto k = columns_of(KeyTile(Shared::kK));
+    if constexpr (Cfg::kTurnsScores) multiply<QueryShare, Cfg::kKeys>(dq, rows_of(TurnedTile(Shared::kDs)), k);
+    else multiply<QueryShare, Cfg::kKeys>(dq, columns_of(ScoreTile(Shared::kDs)), k);
     sums.add<QueryShare>(head, query, dq);
   }
 };

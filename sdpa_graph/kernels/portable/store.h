@@ -15,6 +15,19 @@ template <class S, class Tile> DEVICE void store_tile(Tile tile, const typename 
           narrow<T, Atom::kRun, true>([&](int i) { return values[S::index(l, e + i)]; });
 }
 
+// The same for 16-bit elements, with each line down a column of the tile.
+template <class S, class Tile> DEVICE void store_turned(Tile tile, const typename S::Values& values) {
+  Tile own = tile.moved(S::first_column(), S::first_line());
+#pragma unroll
+  for (int l = 0; l < S::kLines; ++l)
+#pragma unroll
+    for (int e = 0; e < S::kPerLine; e += 2) {
+      u32 pair = pack_factors<typename Tile::Element>(values[S::index(l, e)], values[S::index(l, e + 1)]);
+      own.stepped(S::offset(e), S::line_offset(l)).template as<u16>() = pair;
+      own.stepped(S::offset(e + 1), S::line_offset(l)).template as<u16>() = pair >> 16;
+    }
+}
+
 // Writes value(e) to column e of one of a thread's lines, for the columns below `columns`. Only a line that is
 // `stored` is written. kChunked is as in copy.h. The whole wave calls this together.
 template <class S, bool kChunked, class T, class Value>
