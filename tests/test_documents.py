@@ -34,7 +34,8 @@ def run(program, folder):
     subprocess.run([sys.executable, program], cwd=folder, check=True, timeout=600)
 
 
-PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]) if python_of(page).strip()]
+MANUAL = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PAGES = [page for page in MANUAL if python_of(page).strip()]
 SAMPLES = [path for path in sorted(ROOT.glob("samples/*.py")) if not path.name.startswith("_")]
 
 
@@ -48,3 +49,18 @@ def test_page(page, tmp_path):
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 def test_sample(sample, tmp_path):
     run(sample, tmp_path)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    def leads_somewhere(page, path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    pattern = re.compile(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)")
+    links = [(page, *link) for page in MANUAL for link in pattern.findall(page.read_text(encoding="utf-8"))]
+    assert links and not [link for link in links if not leads_somewhere(*link)]
