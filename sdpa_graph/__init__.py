@@ -1,5 +1,8 @@
 """An open graph API for attention. Code written for cuDNN's frontend runs after `import sdpa_graph as cudnn`."""
 
+import importlib as _importlib
+import typing as _typing
+
 from sdpa_graph.enums import (
     attention_implementation,
     behavior_note,
@@ -49,3 +52,12 @@ def backend_version() -> int:
 
 def backend_version_string() -> str:
     return "9.23.0"
+
+
+if not _typing.TYPE_CHECKING:  # else a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        """As in cuDNN, `experimental` needs no import of its own. It loads torch, so it waits until it is used."""
+        if name == "experimental":
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,138 @@
+"""torch's `scaled_dot_product_attention`: its ranks and broadcasting, reduced to a graph's four dims."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_graph.torch import arguments
+from sdpa_graph.torch.arguments import NO_WINDOW
+from sdpa_graph.torch.execution import Inputs
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window_size: tuple[int, int] = NO_WINDOW,
+    bottom_right: bool = False,
+    alibi: bool = False,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`torch.nn.functional.scaled_dot_product_attention`, on (..., heads, tokens, features), with more options.
+
+    Args:
+        window_size: How many keys a query sees before and after its own; -1 is all.
+        bottom_right: Aligns the last query with the last key, for `is_causal`, the window and ALiBi.
+        alibi: Adds ALiBi's bias, with the standard slopes.
+        softcap: Unless it is 0, each score s becomes softcap · tanh(s / softcap) before the mask is added.
+        sinks: (heads,). One more logit for each row, which has no value.
+        query_lengths, key_lengths: Integers with the batch's dims. Later tokens are padding.
+        return_lse: Returns (output, lse), with each row's log-sum-exp in float32. Both are differentiable.
+    """
+    query, key, value = arguments.factors(query, key, value)
+    arguments.check_flag("is_causal", is_causal)
+    arguments.check_flag("enable_gqa", enable_gqa)
+    q, k, v = query.shape, key.shape, value.shape
+    four_dims = len(q) == len(k) == len(v) == 4
+    if attn_mask is not None and is_causal and not four_dims:  # as in torch, whose fused kernels alone take both
+        raise RuntimeError("attn_mask and is_causal go together only if query, key and value have four dims")
+    if variant := _causal_variant(attn_mask):
+        attn_mask, is_causal, bottom_right = None, True, variant == "LOWER_RIGHT"
+    options = arguments.options(scale, is_causal, window_size, bottom_right, alibi, softcap, dropout_p)
+
+    regular = four_dims and q[0] == k[0] == v[0] and (enable_gqa or q[1] == k[1] == v[1])
+    if regular:
+        outer: Sequence[int] = (q[0], q[1])
+    else:
+        outer = _outer_dims(q, k, v, enable_gqa)
+        query = _four_dims(query, outer, outer[-1] if outer else 1)
+        key, value = _four_dims(key, outer), _four_dims(value, outer)
+    if q[-1] != k[-1] or k[-2] != v[-2]:
+        rule = "the query and key need the same last dim, and the key and value the same length"
+        raise RuntimeError(f"query, key and value are {list(q)}, {list(k)} and {list(v)}, but {rule}")
+    if enable_gqa:
+        arguments.check_heads(q[-3], k[-3], v[-3])
+    if attn_mask is not None:
+        attn_mask = _mask(attn_mask, query, (*outer, q[-2], k[-2]))
+    if query_lengths is not None or key_lengths is not None:
+        query_lengths = _lengths("query_lengths", query_lengths, outer, query)
+        key_lengths = _lengths("key_lengths", key_lengths, outer, key)
+
+    inputs = Inputs(query, key, value, attn_mask, sinks, None, query_lengths, key_lengths)
+    output, lse = arguments.attend(inputs, options, return_lse)
+    if not regular:
+        output = output.reshape(*outer, q[-2], v[-1])
+        lse = lse.reshape(*outer, q[-2]) if return_lse else None
+    return (output, lse) if return_lse else output
+
+
+def _causal_variant(mask: Any) -> str | None:
+    """A `torch.nn.attention.bias.CausalBias` has no elements. That module is slow to import."""
+    return str(mask.variant.name) if mask is not None and type(mask).__name__ == "CausalBias" else None
+
+
+def _outer_dims(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> tuple[int, ...]:
+    """The output's batch dims and heads."""
+    if (rank := min(len(q), len(k), len(v))) < 2:
+        raise RuntimeError(f"query, key and value have {len(q)}, {len(k)} and {len(v)} dims, but each needs at least 2")
+    if grouped and rank < 3:
+        raise IndexError("enable_gqa needs a dim of heads, third from the end, in the query, key and value")
+    shapes = [(*x[:-3], q[-3]) if grouped else x[:-2] for x in (q, k, v)]
+    outer = _broadcast(shapes)
+    if outer is None:
+        hint = "" if grouped else "; for fewer key and value heads, set enable_gqa"
+        raise RuntimeError(f"the leading dims of {list(q)}, {list(k)} and {list(v)} do not broadcast{hint}")
+    return outer
+
+
+def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] != 1 and shape[axis] != result[axis]:
+                return None
+    return tuple(result)
+
+
+def _four_dims(x: Tensor, outer: Sequence[int], heads: int | None = None) -> Tensor:
+    """Broadcasts the batch dims and merges them, which copies only if no single stride can step through them."""
+    if heads is None:
+        heads = x.shape[-3] if x.dim() > 2 else 1
+    inner = (heads, *x.shape[-2:])
+    return x.expand(*outer[:-1], *inner).reshape(math.prod(outer[:-1]), *inner)
+
+
+def _mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
+    arguments.check_tensor("attn_mask", mask, query)
+    mask = arguments.autocast(mask)
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise RuntimeError(f"attn_mask is {mask.dtype}, but must be bool, float32 or the query's {query.dtype}")
+    shape = tuple(mask.shape)
+    if _broadcast((shape, scores)) != scores:
+        raise RuntimeError(f"attn_mask is {list(shape)}, which does not broadcast to the scores' {list(scores)}")
+    if len(shape) == len(scores) == 4:
+        return mask
+    if math.prod(shape[:-3]) == 1:
+        return mask.reshape(1, *(1, 1, 1, *shape)[-3:])
+    return _four_dims(mask, scores[:-2])
+
+
+def _lengths(name: str, lengths: Tensor | None, outer: Sequence[int], x: Tensor) -> Tensor:
+    if lengths is None:
+        return arguments.full_lengths(x.shape[0], x.shape[2], x)
+    return arguments.integers(name, lengths, tuple(outer[:-1]), x).reshape(x.shape[0])

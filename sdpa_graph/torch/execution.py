@@ -1,0 +1,161 @@
+"""Runs attention on torch's tensors: allocates the results, finds the plan, and queues it on the current stream."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import sdpa_graph as sg
+from sdpa_graph import attention_graphs as uid
+from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare
+
+_ALIGNMENT = 16
+_QUERY_ROWS = (uid.Q, uid.O, uid.STATS, uid.DO, uid.DQ)
+_KEY_ROWS = (uid.K, uid.V, uid.DK, uid.DV)
+# Which of a graph's four axes a tensor's dims are, where they are not the first.
+_AXES = {uid.SINKS: (1,), uid.DSINKS: (1,), uid.PAGES: (0, 2)}
+
+
+class Inputs(NamedTuple):
+    """A side that has `starts` is packed: its tensors have a batch of 1, which holds every sequence's tokens."""
+
+    query: Tensor  # (B, H, S, D), as are the key and value; with `pages`, those are (pages, H, page size, D)
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None  # four dims; boolean or added
+    sinks: Tensor | None = None  # (H,) float32
+    seed: Tensor | None = None  # (1,) int64
+    query_lengths: Tensor | None = None  # (B,) int32; both or neither
+    key_lengths: Tensor | None = None
+    query_starts: Tensor | None = None  # (B + 1,) int64, in tokens
+    key_starts: Tensor | None = None
+    pages: Tensor | None = None  # (B, n) int32
+    longest_query: int = 0  # of a packed side
+    longest_key: int = 0
+
+
+def _rows_like(x: Tensor, width: int) -> Tensor:
+    """Dense, and token-major if `x` is, so that a model's transpose back is a view."""
+    batch, heads, tokens, _ = x.shape
+    _, head_step, token_step, _ = x.stride()
+    steps = (width, heads * width) if head_step < token_step else (tokens * width, width)
+    return x.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, *steps, 1))
+
+
+def allocate_results(x: Inputs, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
+    query = x.query
+    lse = query.new_empty(query.shape[:3], dtype=torch.float32) if with_lse else None
+    return _rows_like(query, x.value.shape[3]), lse
+
+
+def allocate_gradients(x: Inputs, of_mask: bool) -> list[Tensor | None]:
+    """Those of the first five inputs."""
+    extras = (None if t is None else t.new_empty(t.shape) for t in (x.mask if of_mask else None, x.sinks))
+    return [*(_rows_like(t, t.shape[3]) for t in (x.query, x.key, x.value)), *extras]
+
+
+def forward(x: Inputs, options: Options, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
+    output, lse = allocate_results(x, with_lse)
+    if x.query_starts is not None:  # no kernel writes the tokens outside every sequence
+        output.zero_()
+        if lse is not None:
+            lse.fill_(-torch.inf)
+    if _has_work(x):
+        _run(x, {uid.O: output, uid.STATS: lse}, options)
+    return output, lse
+
+
+def backward(
+    gradient: Tensor, output: Tensor, lse: Tensor, x: Inputs, options: Options, of_mask: bool = False
+) -> list[Tensor | None]:
+    if not _has_aligned_rows(gradient):  # such as the broadcast gradient of a sum, which the fast kernels cannot read
+        gradient = _rows_like(output, output.shape[3]).copy_(gradient)
+    gradients, has_work = allocate_gradients(x, of_mask), _has_work(x)
+    for result, starts in zip(gradients, (x.query_starts, x.key_starts, x.key_starts, None, None), strict=True):
+        if result is not None and (starts is not None or not has_work):
+            result.zero_()
+    if has_work:
+        tensors = dict(zip((uid.DQ, uid.DK, uid.DV, uid.DBIAS, uid.DSINKS), gradients, strict=True))
+        tensors |= {uid.DO: gradient, uid.O: output, uid.STATS: lse}
+        _run(x, tensors, options, torch.are_deterministic_algorithms_enabled())
+    return gradients
+
+
+def _has_work(x: Inputs) -> bool:
+    return x.query.numel() > 0 and (x.query_lengths is None or x.query_lengths.numel() > 0)
+
+
+def _has_aligned_rows(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    aligned = not any(n % _ALIGNMENT for n in (x.data_ptr(), *(step * x.element_size() for step in outer)))
+    return x.is_contiguous() or (inner == 1 and aligned)
+
+
+def _run(x: Inputs, tensors: dict[int, Tensor | None], options: Options, deterministic: bool = False) -> None:
+    query, tensors[uid.K], tensors[uid.V], mask, sinks, seed, lengths = x[:7]
+    tensors[uid.Q] = query
+    if mask is not None:
+        tensors[uid.MASK if mask.dtype is torch.bool else uid.BIAS] = mask
+    if sinks is not None or seed is not None:
+        tensors |= {uid.SINKS: sinks, uid.SEED: seed}
+    if lengths is not None:
+        tensors |= {uid.LEN_Q: lengths, uid.LEN_KV: x.key_lengths, uid.PAGES: x.pages}
+        _add_offsets(tensors, _QUERY_ROWS, x.query_starts)
+        _add_offsets(tensors, _KEY_ROWS, x.key_starts)
+
+    pack, key = {}, [options, deterministic, x.longest_query, x.longest_key]
+    for number, tensor in tensors.items():
+        if tensor is not None:
+            pack[number] = address = tensor.data_ptr()
+            key += (number, tensor.shape, tensor.stride(), tensor.dtype, address % _ALIGNMENT)
+    index = query.get_device()
+    # torch.cuda.current_stream() would cost a fifth of a small call.
+    handle = _handle(index, torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0)
+    graph = PLANS.lookup(tuple(key), lambda: _declare(x, tensors, options, deterministic, handle), handle)
+    size = graph.get_workspace_size()
+    # The allocator reuses this only for later work on the same stream, so it may be dropped at once.
+    workspace = query.new_empty(size, dtype=torch.uint8) if size else None
+    graph.execute(pack, None if workspace is None else workspace.data_ptr(), handle)
+
+
+def _add_offsets(tensors: dict[int, Tensor | None], numbers: tuple[int, ...], starts: Tensor | None) -> None:
+    if starts is None:
+        return
+    by_step = {1: starts}
+    for number in numbers:
+        if (tensor := tensors.get(number)) is not None:
+            if (step := tensor.stride(2)) not in by_step:
+                by_step[step] = starts * step
+            tensors[uid.OFFSETS + number] = by_step[step]
+
+
+@functools.cache
+def _handle(index: int, stream: int) -> int:
+    """One for each stream, so that no thread changes another's."""
+    if index >= 0:
+        device = f"{'hip' if torch.version.hip else 'cuda'}:{index}"
+    elif not (device := os.environ.get("SDPA_GRAPH_DEVICE", "")).startswith("emulate"):
+        device = "cpu"
+    handle = sg.create_handle(device)
+    sg.set_stream(handle, stream)
+    return handle
+
+
+def _declare(
+    x: Inputs, tensors: dict[int, Tensor | None], options: Options, deterministic: bool, handle: int
+) -> sg.Graph:
+    layouts = {}
+    for number, tensor in tensors.items():
+        if tensor is None:
+            continue
+        dim, stride = [1] * 4, [1] * 4
+        for axis, size, step in zip(_AXES.get(number, range(4)), tensor.shape, tensor.stride(), strict=False):
+            dim[axis], stride[axis] = size, step
+        if (offsets := tensors.get(uid.OFFSETS + number)) is not None:
+            dim[0], dim[2] = len(offsets) - 1, x.longest_query if number in _QUERY_ROWS else x.longest_key
+        address = tensor.data_ptr() | _ALIGNMENT
+        layouts[number] = Layout(dim, stride, tensor.dtype, address & -address)
+    totals = {"max_total_seq_len_q": x.query.shape[2], "max_total_seq_len_kv": x.key.shape[2]}  # count only if packed
+    return declare(layouts, options, handle, use_deterministic_algorithm=deterministic, **totals)
