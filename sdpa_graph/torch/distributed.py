@@ -142,21 +142,38 @@ class _RingAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        results = _RingGradients.apply(gradient, *ctx.saved_tensors, ctx.options, ctx.group)  # type: ignore[no-untyped-call]
+        return *results, None, None
+
+
+class _RingGradients(torch.autograd.Function):
+    backward = staticmethod(operators.refuse_double_backward)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gradient: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        options: Options,
+        group: _Group,
+    ) -> tuple[Tensor, ...]:
         """With the whole row's output and log-sum-exp, each block's gradients simply add up.
 
         The sums for a shard of keys and values follow it round the ring, a step behind, and end at their owner.
         """
-        query, key, value, output, lse = ctx.saved_tensors
         of_query, arrival = torch.zeros_like(query, dtype=torch.float32), None
-        for block in _blocks(query, key, value, ctx.options, ctx.group):
+        for block in _blocks(query, key, value, options, group):
             rows = block.rows
             parts = operators.gradients(gradient[rows], output[rows], lse[rows], block.inputs, block.options)
             of_query[rows].add_(parts[0])
             sums = arrival() if arrival else [x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value)]
             for total, part in zip(sums, parts[1:3], strict=True):
                 total[block.columns].add_(part)
-            arrival = _pass_on(sums, ctx.group, _GRADIENTS_TAG)
+            arrival = _pass_on(sums, group, _GRADIENTS_TAG)
         assert arrival
-        return *(x.to(query.dtype) for x in (of_query, *arrival())), None, None
+        return tuple(x.to(query.dtype) for x in (of_query, *arrival()))

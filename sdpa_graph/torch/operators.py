@@ -117,12 +117,12 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     _save(ctx, *_split(inputs), output)
 
 
-def _refuse_double_backward(ctx: Any, *_: Any) -> None:
+def refuse_double_backward(ctx: Any, *_: Any) -> None:
     raise RuntimeError("sdpa_graph's attention has no second derivative, so double backward is not supported")
 
 
 _attention.register_autograd(_differentiate, setup_context=_setup_context)
-_attention_backward.register_autograd(_refuse_double_backward)
+_attention_backward.register_autograd(refuse_double_backward)
 
 
 class _Attention(torch.autograd.Function):

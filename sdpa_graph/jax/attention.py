@@ -1,0 +1,138 @@
+"""JAX's `dot_product_attention`: its arguments, its gradient and its rule for rows that see no key."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from sdpa_graph import attention_graphs as uid
+from sdpa_graph.attention_graphs import Options
+from sdpa_graph.jax.primitive import run
+
+_Arrays = dict[int, jax.Array]
+_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+_HIDDEN = -0.7 * float(np.finfo(np.float32).max)  # the score that JAX gives a masked key
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention`, on (batch, tokens, heads, features). Every `implementation` runs sdpa_graph."""
+    if implementation not in ("xla", "cudnn", None):
+        raise ValueError(f'implementation is {implementation!r}, but must be "xla", "cudnn" or None')
+    query, key, value = map(jnp.asarray, (query, key, value))
+    others = (None if x is None else jnp.asarray(x) for x in (bias, mask, query_seq_lengths, key_value_seq_lengths))
+    if isinstance(scale, jax.core.Tracer):  # a plan needs its value
+        query, scale = (query * scale).astype(query.dtype), 1.0
+    window = local_window_size
+    if window is not None:
+        before, after = (window, window) if isinstance(window, int) else window
+        window = int(before), int(after)
+    output, lse = _attend(query, key, value, *others, None if scale is None else float(scale), bool(is_causal), window)
+    return (output, lse) if return_residual else output
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "causal", "window"))
+def _attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    query_lengths: jax.Array | None,
+    key_lengths: jax.Array | None,
+    scale: float | None,
+    causal: bool,
+    window: tuple[int, int] | None,
+) -> tuple[jax.Array, jax.Array]:
+    # Tracing JAX's function runs nothing, and rejects just what it rejects.
+    lengths = {"query_seq_lengths": query_lengths, "key_value_seq_lengths": key_lengths}
+    jax.eval_shape(jax.nn.dot_product_attention, query, key, value, bias, mask, **lengths)
+    if query.dtype not in _TYPES:
+        raise TypeError(f"query, key and value are {query.dtype}, but must be float16, bfloat16 or float32")
+    shape = query.shape
+    if not (query.size and key.size):
+        return jnp.zeros_like(query), jnp.full(shape[:-1], -jnp.inf, query.dtype)
+
+    if bias is not None and bias.dtype not in _TYPES:
+        bias = bias.astype(jnp.float32)
+    given = {uid.Q: query, uid.K: key, uid.V: value, uid.BIAS: bias, uid.MASK: mask}
+    arrays = {number: x[(None,) * (4 - x.ndim)] for number, x in given.items() if x is not None}
+    batch, queries, keys = *arrays[uid.Q].shape[:2], arrays[uid.K].shape[1]
+    if query_lengths is not None or key_lengths is not None:
+        for number, counts, most in ((uid.LEN_Q, query_lengths, queries), (uid.LEN_KV, key_lengths, keys)):
+            counts = jnp.full(batch, most, jnp.int32) if counts is None else counts.clip(0, most)
+            arrays[number] = counts.reshape(batch, 1, 1, 1)
+    if window and min(window) < 0:  # a band cannot leave out the diagonal
+        ahead = jnp.arange(keys) - jnp.arange(queries).reshape(1, 1, queries, 1)
+        arrays[uid.MASK] = arrays.get(uid.MASK, True) & (-window[0] <= ahead) & (ahead <= window[1])
+        window = None
+    before, after = window or (-1, -1)
+
+    output, lse = _attention(_varying_alike(arrays), Options(scale, before, 0 if causal else after))
+    lse = jax.lax.stop_gradient(lse)
+    if uid.MASK in arrays or key_lengths is not None or (window and queries > keys + before):
+        output = _average_where_blind(output, lse, arrays)
+    return output.reshape(shape), jnp.maximum(lse, _HIDDEN).astype(query.dtype).reshape(shape[:-1])
+
+
+def _varying_alike(arrays: _Arrays) -> _Arrays:
+    """In a `shard_map`, says that a replicated input meets each shard, so that its gradients are summed."""
+    axes = {number: jax.typeof(x).manual_axis_type.varying for number, x in arrays.items()}
+    missing = {number: tuple(frozenset().union(*axes.values()) - own) for number, own in axes.items()}
+    return {n: jax.lax.pcast(x, missing[n], to="varying") if missing[n] else x for n, x in arrays.items()}
+
+
+def _average_where_blind(output: jax.Array, lse: jax.Array, arrays: _Arrays) -> jax.Array:
+    """JAX masks with a finite score, so a live query that sees no key weighs all values alike. A graph gives it 0."""
+    blind, value = lse == -jnp.inf, arrays[uid.V]
+    if uid.LEN_Q in arrays:
+        blind &= jnp.arange(output.shape[1]).reshape(-1, 1, 1) < arrays[uid.LEN_Q]
+    average = value.mean(1, jnp.float32, keepdims=True).repeat(output.shape[2] // value.shape[2], 2)
+    return jnp.where(blind, average, output).astype(output.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _attention(arrays: _Arrays, options: Options) -> list[jax.Array]:
+    return run(arrays, (uid.O, uid.STATS), options)
+
+
+def _forward(primals: dict[int, Any], options: Options) -> tuple[list[jax.Array], Any]:
+    arrays = {number: primal.value for number, primal in primals.items()}
+    output, lse = results = _without_derivative(arrays, (uid.O, uid.STATS), options)
+    # The bias's gradient is as large as the bias, so it is computed only if it is wanted. Keys stay static.
+    wanted = {uid.DBIAS: None} if uid.BIAS in primals and primals[uid.BIAS].perturbed else {}
+    return results, (arrays, {uid.O: output, uid.STATS: lse}, wanted)
+
+
+def _backward(options: Options, saved: Any, cotangents: list[Any]) -> tuple[dict[int, jax.Array | None]]:
+    (arrays, results, wanted), gradients = saved, []
+    if not isinstance(cotangents[0], SymbolicZero):
+        outputs = (uid.DQ, uid.DK, uid.DV, *wanted)
+        gradients = _without_derivative(arrays | results | {uid.DO: cotangents[0]}, outputs, options)
+    return (dict.fromkeys(arrays) | dict(zip((uid.Q, uid.K, uid.V, uid.BIAS), gradients, strict=False)),)
+
+
+_attention.defvjp(_forward, _backward, symbolic_zeros=True)
+_without_derivative = jax.custom_jvp(run, nondiff_argnums=(1, 2))
+
+
+@_without_derivative.defjvp
+def _refuse(*_: Any) -> Any:
+    raise NotImplementedError("sdpa_graph's attention has no second derivative")

@@ -1,0 +1,121 @@
+"""A JAX primitive that runs an attention graph on XLA's own buffers and stream.
+
+It lowers to a buffer callback: when XLA reaches it, Python queues the plan and returns. No data leaves the device.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+import sdpa_graph as sg
+from sdpa_graph import attention_graphs as uid
+from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare
+
+_DEVICES = {"cpu": "cpu", "cuda": "cuda", "rocm": "hip"}  # by XLA's platforms
+_TOKEN_MAJOR = (uid.Q, uid.K, uid.V, uid.O, uid.STATS, uid.DO, uid.DQ, uid.DK, uid.DV)  # (B, S, H, D)
+_SOURCES = {uid.O: uid.Q, uid.STATS: uid.Q, uid.DQ: uid.Q, uid.DK: uid.K, uid.DV: uid.V, uid.DBIAS: uid.BIAS}
+
+_attention = Primitive("sdpa_graph_attention")
+_attention.multiple_results = True
+_thread = threading.local()
+
+
+def run(arrays: Mapping[int, jax.Array], outputs: tuple[int, ...], options: Options) -> list[jax.Array]:
+    """The arrays are keyed by UID, and have four dims, of which the first is the batch."""
+    return list(_attention.bind(*arrays.values(), inputs=tuple(arrays), outputs=outputs, options=options))
+
+
+def _types(*arrays: Any, inputs: tuple[int, ...], outputs: tuple[int, ...], options: Options) -> list[Any]:
+    """Each result is typed as its source is, so it is sharded alike."""
+    types = {number: arrays[inputs.index(_SOURCES[number])].update(weak_type=False) for number in outputs}
+    if stats := types.get(uid.STATS):
+        types[uid.STATS] = stats.update(shape=(*stats.shape[:3], 1), dtype=np.dtype(np.float32))
+    return list(types.values())
+
+
+def _layout(number: int, x: Any) -> Layout:
+    axes = (0, 2, 1, 3) if number in _TOKEN_MAJOR else (0, 1, 2, 3)
+    return Layout(tuple(x.shape[n] for n in axes), tuple(math.prod(x.shape[n + 1 :]) for n in axes), x.dtype)
+
+
+def _handle(platform: str, ordinal: int) -> int:
+    """This thread's own, so that it may set the stream."""
+    device = "cpu" if platform == "cpu" else f"{_DEVICES[platform]}:{ordinal}"
+    handles = vars(_thread)
+    if device not in handles:
+        handles[device] = sg.create_handle(device)
+    return int(handles[device])
+
+
+def _call(platform: str, *arrays: Any, inputs: tuple[int, ...], outputs: tuple[int, ...], options: Options) -> Any:
+    types = _types(*map(jax.typeof, arrays), inputs=inputs, outputs=outputs, options=options)
+    numbers = (*inputs, *outputs)
+    layouts = {number: _layout(number, x) for number, x in zip(numbers, (*arrays, *types), strict=True)}
+    key = (options, *layouts.items())
+
+    def plan(handle: int) -> sg.Graph:
+        return PLANS.lookup(key, lambda: declare(layouts, options, handle), handle)
+
+    def queue(context: Any, results: Sequence[Any], *buffers: Any) -> None:
+        handle = _handle(platform, buffers[0].__dlpack_device__()[1])
+        if platform != "cpu":
+            sg.set_stream(handle, context.stream)
+        plan(handle).execute(dict(zip(numbers, (*buffers, *results[:-1]), strict=True)), results[-1], handle)
+
+    # Building here, while XLA compiles, gives the workspace's size, and raises any error in the caller's thread.
+    first = jax.local_devices(backend=platform)[0].local_hardware_id or 0
+    workspace = jax.ShapeDtypeStruct((max(plan(_handle(platform, first)).get_workspace_size(), 1),), np.uint8)
+    return buffer_callback(queue, [*types, workspace])(*arrays)[:-1]
+
+
+def _batched(
+    arrays: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    inputs: tuple[int, ...],
+    outputs: tuple[int, ...],
+    options: Options,
+) -> tuple[list[jax.Array], list[int]]:
+    """The mapped axis joins the batch."""
+    count = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    stacks = {n: x[None] if a is None else jnp.moveaxis(x, a, 0) for n, x, a in zip(inputs, arrays, axes, strict=True)}
+    batch, merged = stacks[uid.Q].shape[1], {}
+    for number, x in stacks.items():
+        shared = number == uid.MASK or (number == uid.BIAS and uid.DBIAS not in outputs)
+        leading = (1, 1) if shared and x.shape[:2] == (1, 1) else (count, batch)
+        merged[number] = jnp.broadcast_to(x, (*leading, *x.shape[2:])).reshape(math.prod(leading), *x.shape[2:])
+    if count:
+        made = run(merged, outputs, options)
+    else:
+        types = _types(*map(jax.typeof, merged.values()), inputs=inputs, outputs=outputs, options=options)
+        made = [jnp.zeros(x.shape, x.dtype) for x in types]
+    results = [x.reshape(count, batch, *x.shape[1:]) for x in made]
+    if uid.DBIAS in outputs and stacks[uid.BIAS].shape[1] != batch:
+        results[-1] = results[-1].sum(1, keepdims=True)
+    return results, [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnames=("inputs", "outputs", "options"))
+def _compiled(*arrays: jax.Array, **parameters: Any) -> Any:
+    return _attention.bind(*arrays, **parameters)
+
+
+def _eagerly(*arrays: jax.Array, **parameters: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(*arrays, **parameters)
+
+
+_attention.def_impl(_eagerly)
+_attention.def_abstract_eval(_types)
+batching.primitive_batchers[_attention] = _batched
+for _platform in _DEVICES:
+    mlir.register_lowering(_attention, mlir.lower_fun(functools.partial(_call, _platform)), _platform)

@@ -1,0 +1,167 @@
+"""Attention for Hugging Face Transformers: after `register()`, models take `attn_implementation="sdpa_graph"`.
+
+A model asks for its masks once, and hands them to each layer. A causal, sliding or padded one travels as a description.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from sdpa_graph.torch import scaled_dot_product_attention
+
+__all__ = ["register"]
+
+_NAME = "sdpa_graph"
+_ROW_MULTIPLE = 8  # a 16-bit bias whose rows are aligned to 16 bytes is loaded fastest
+
+
+def register() -> None:
+    """Enables `attn_implementation="sdpa_graph"`. Calling it again does nothing."""
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, _mask)
+    _admit_models_without_sdpa()
+
+
+@functools.cache
+def _admit_models_without_sdpa() -> None:
+    """Transformers takes any name with "sdpa" in it for torch's function, and so refuses models that have sinks."""
+    choose = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(choose)
+    def choose_ours_too(model: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == _NAME and model._supports_attention_backend and model._supports_flash_attn:
+            return _NAME
+        return choose(model, requested_attention, *args, **kwargs)
+
+    PreTrainedModel.get_correct_attn_implementation = choose_ours_too  # type: ignore[method-assign, assignment]
+
+
+class _Band(NamedTuple):
+    """A mask whose last query is aligned with the last of the first `keys` keys. A static cache has more."""
+
+    keys: int
+    window: tuple[int, int]
+    padding: Tensor | None  # (B, 1, 1, keys), of 0 and -inf
+
+
+class _LazyMask(Tensor):
+    """A band that passes for the (B, 1, Sq, Skv) boolean mask, and becomes it if a model computes with it."""
+
+    band: _Band
+    build: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, band: _Band, build: Callable[[], Tensor], shape: Any, device: Any) -> Any:
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        mask.band, mask.build = band, build
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        mask: Any = args[0] if args else None
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # as checkpointing does
+            return cls(mask.band, mask.build, mask.shape, mask.device)
+        if isinstance(mask, cls) and operator._schema.is_mutable:
+            raise RuntimeError('this model writes to its attention mask; use attn_implementation="sdpa" for it')
+        args, kwargs = tree_map_only(cls, lambda x: x.build(), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def _window(request: dict[str, Any]) -> tuple[int, int] | None:
+    """None unless the mask is a band. A model forbids the skip if it adds to the pattern, or needs a real tensor."""
+    causal = request.get("allow_is_causal_skip")
+    if not (causal or request.get("allow_is_bidirectional_skip")):
+        return None
+    if (size := request.get("local_size")) is None:
+        plain = masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function
+        return (-1, 0 if causal else -1) if request.get("mask_function") is plain else None
+    window, chunk = (getattr(request.get("config"), x, None) for x in ("sliding_window", "attention_chunk_size"))
+    if size != window or size == chunk:  # chunks have a local size too
+        return None
+    return (size - 1, 0) if causal else (size, size)
+
+
+def _mask(batch_size: int, q_length: int, kv_length: int, **request: Any) -> Any:
+    """Transformers' mask interface. It falls back on the dense mask, which for one query is only a row."""
+    dense = functools.partial(masking_utils.sdpa_mask, batch_size, q_length, kv_length, **request)
+    q_offset, kv_offset, window = request.get("q_offset", 0), request.get("kv_offset", 0), _window(request)
+    if window is None or q_length == 1 or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
+        return dense()
+    keys = kv_length if window == (-1, -1) else int(q_offset) + q_length - kv_offset
+    if not (keys == kv_length or (window[1] == 0 and 0 < keys < kv_length)):
+        return dense()
+
+    padding = _padding(request.get("attention_mask"), kv_offset, keys, request.get("dtype", torch.float32))
+    if padding is None and (window == (-1, -1) or (window == (-1, 0) and keys == q_length)):
+        return None  # each layer knows whether it is causal
+    band = _Band(keys, window, padding)
+    if torch.compiler.is_compiling():
+        return band
+    build = functools.partial(dense, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return _LazyMask(band, build, (batch_size, 1, q_length, kv_length), request.get("device", "cpu"))
+
+
+def _padding(live: Tensor | None, first: int, keys: int, dtype: torch.dtype) -> Tensor | None:
+    if live is None:
+        return None
+    live = live[:, first : first + keys]
+    if not is_tracing(live) and live.shape[1] == keys and live.all():
+        return None
+    live = torch.nn.functional.pad(live, (0, keys + -keys % _ROW_MULTIPLE - live.shape[1]))
+    return torch.zeros_like(live, dtype=dtype).masked_fill(~live, -torch.inf)[:, None, None, :keys]
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | _Band | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Transformers' attention interface. As in its eager attention, the mask alone says what a window hides."""
+    if others.get("output_attentions"):
+        warnings.warn('sdpa_graph gives no attention weights; attn_implementation="eager" does', stacklevel=2)
+    mask = attention_mask.band if isinstance(attention_mask, _LazyMask) else attention_mask
+    keys, window = key.shape[2], (-1, -1)
+    if isinstance(mask, _Band):
+        keys, window, mask = mask
+    elif (
+        mask is None and query.shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    ):
+        keys, window = query.shape[2], (-1, 0)
+    if keys < key.shape[2]:
+        key, value = key[:, :, :keys], value[:, :, :keys]
+    if position_bias is not None:
+        bias = position_bias[..., :keys]
+        mask = bias if mask is None else bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    if mask is not None:
+        mask = mask.to(query.device, mask.dtype if mask.dtype in (torch.bool, torch.float32) else query.dtype)
+    output = scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        scale=scaling,
+        enable_gqa=True,
+        window_size=window,
+        bottom_right=True,
+        softcap=softcap or 0.0,
+        sinks=s_aux,
+    )
+    return output.transpose(1, 2).contiguous(), None

@@ -1,0 +1,183 @@
+"""Models with `attn_implementation="sdpa_graph"`, against the same weights with eager attention."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from plain_torch import assert_close  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+import sdpa_graph.transformers  # noqa: E402
+
+sdpa_graph.transformers.register()
+
+TOKENS, TOLERANCE = 23, 1e-4
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"initializer_range": 0.2}  # with the default, attention would be too even for a fault to show
+DECODER = SIZES | {"vocab_size": 50, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0, "eos_token_id": None}
+DECODER |= {"bos_token_id": None}
+MODELS = {
+    "llama": ("CausalLM", DECODER),
+    "gemma2": ("CausalLM", DECODER | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 3}),
+    "gpt_oss": ("CausalLM", DECODER | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "llama4_text": ("CausalLM", DECODER | {"attention_chunk_size": 6, "intermediate_size_mlp": 48, "moe_layers": []}),
+    "bert": ("MaskedLM", SIZES | {"vocab_size": 50}),
+    "modernbert": ("MaskedLM", DECODER | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2}),
+    "t5": ("Seq2SeqLM", {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}),
+    "vit": ("ImageClassification", SIZES | {"image_size": 16, "patch_size": 4}),
+}
+DECODERS = ["llama", "gemma2", "gpt_oss"]
+
+
+def pair_of(name, device):
+    """Ours, then the eager one."""
+    task, settings = MODELS[name]
+    config, kind = transformers.AutoConfig.for_model(name, **settings), getattr(transformers, f"AutoModelFor{task}")
+    ours, eager = (kind.from_config(copy.deepcopy(config), attn_implementation=x) for x in ("sdpa_graph", "eager"))
+    ours.load_state_dict(eager.state_dict())
+    return ours.to(device).eval(), eager.to(device).eval()
+
+
+def batch_of(padding, device):
+    live = torch.arange(TOKENS) < torch.tensor([[TOKENS], [9], [16]] if padding != "none" else [[TOKENS]] * 3)
+    live = live.flip(1) if padding == "left" else live
+    return {"input_ids": (torch.randint(1, 50, live.shape) * live).to(device), "attention_mask": live.long().to(device)}
+
+
+def assert_same_logits_and_gradients(models, inputs, live=...):
+    results = []
+    for model in models:
+        logits = model(**inputs).logits[live]
+        logits.sin().sum().backward()
+        results.append({"logits": logits} | {n: x.grad for n, x in model.named_parameters() if x.grad is not None})
+    assert results[0].keys() == results[1].keys()
+    for name, want in results[1].items():
+        assert_close(results[0][name], want, TOLERANCE, name)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "vit"])
+def test_logits_and_gradients(device, name, padding):
+    inputs = batch_of(padding, device)
+    if name == "t5":
+        inputs |= {f"decoder_{key}": x for key, x in inputs.items()}
+    assert_same_logits_and_gradients(pair_of(name, device), inputs, inputs["attention_mask"].bool())
+
+
+def test_images(device):
+    assert_same_logits_and_gradients(pair_of("vit", device), {"pixel_values": torch.randn(2, 3, 16, 16).to(device)})
+
+
+@pytest.mark.parametrize("kind", ["packed", "given", "reentrant_checkpoint"])
+def test_other_masks_and_checkpoints(device, kind):
+    models, inputs, live = pair_of("gemma2", device), batch_of("none", device) | {"use_cache": False}, ...
+    if kind == "packed":
+        inputs |= {"attention_mask": None, "position_ids": (torch.arange(TOKENS, device=device) % 10)[None]}
+    elif kind == "given":
+        inputs["attention_mask"] = torch.randn(3, 1, TOKENS, TOKENS).to(device)
+    else:
+        inputs |= batch_of("left", device)
+        live = inputs["attention_mask"].bool()
+        for model in models:
+            model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    assert_same_logits_and_gradients(models, inputs, live)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_generation(device, name, cache):
+    inputs = batch_of("left", device) | {"max_new_tokens": 4, "do_sample": False, "disable_compile": True}
+    inputs |= {"cache_implementation": cache, "return_dict_in_generate": True, "output_logits": True}
+    got, want = (torch.stack(model.generate(**inputs).logits) for model in pair_of(name, device))
+    assert_close(got, want, TOLERANCE)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+@torch.no_grad()
+def test_a_prompt_in_pieces(device, cache, padding):
+    (ours, eager), inputs = pair_of("gemma2", device), batch_of(padding, device)
+    past = getattr(transformers, cache)(config=ours.config, **{"max_cache_len": 32} if cache == "StaticCache" else {})
+    pieces = [
+        ours(inputs["input_ids"][:, start:end], inputs["attention_mask"][:, :end], past_key_values=past).logits
+        for start, end in ((0, 3), (3, 12), (12, 13), (13, TOKENS))
+    ]
+    live = inputs["attention_mask"].bool()
+    assert_close(torch.cat(pieces, 1)[live], eager(**inputs).logits[live], TOLERANCE)
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        results = operator(*args, **kwargs or {})
+        self.seen |= {tuple(x.shape[-2:]) for x in tree_leaves(results) if torch.is_tensor(x)}
+        return results
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert"])
+def test_no_square_mask_is_built(name, padding):
+    for model, expected in zip(pair_of(name, "cpu"), (False, True), strict=True):
+        with Shapes() as shapes:
+            model(**batch_of(padding, "cpu"))
+        assert ((TOKENS, TOKENS) in shapes.seen) == expected
+
+
+def test_a_model_that_computes_with_the_mask_gets_the_real_one():
+    config = pair_of("gemma2", "cpu")[0].config
+    request = config, torch.zeros(3, TOKENS, 32), batch_of("left", "cpu")["attention_mask"], None
+    lazy = transformers.masking_utils.create_sliding_window_causal_mask(*request)
+    config._attn_implementation = "sdpa"
+    real = transformers.masking_utils.create_sliding_window_causal_mask(*request)
+    assert torch.equal(lazy[:, :, 2:], real[:, :, 2:]) and torch.equal(
+        torch.cat([lazy, ~lazy]), torch.cat([real, ~real])
+    )
+    with pytest.raises(RuntimeError, match="writes to its attention mask"):
+        lazy.fill_(True)
+
+
+def test_a_padded_model_compiles_whole(device):
+    (ours, eager), inputs = pair_of("gemma2", device), batch_of("left", device) | {"use_cache": False}
+    ours.compile(fullgraph=True, backend="eager")
+    assert_same_logits_and_gradients((ours, eager), inputs, inputs["attention_mask"].bool())
+
+
+def test_a_model_in_16_bits_is_as_close_to_fp32_as_eager_attention_is(device):
+    (ours, eager), inputs = pair_of("gpt_oss", device), batch_of("left", device)
+    live, want = inputs["attention_mask"].bool(), eager(**inputs).logits
+    errors = [(model.bfloat16()(**inputs).logits - want)[live].square().mean().sqrt() for model in (ours, eager)]
+    assert errors[0] < 1.5 * errors[1]
+
+
+def test_smollm2_gives_the_same_greedy_tokens_for_a_left_padded_batch():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", attn_implementation="eager")
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}")
+    prompts = ["The capital of France is", "Here is a short story about a lighthouse and its keeper. Once", "1, 2,"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt") | {"do_sample": False, "max_new_tokens": 16}
+    assert not inputs["attention_mask"][:, 0].all()
+    want = model.generate(**inputs)
+    model.set_attn_implementation("sdpa_graph")
+    before = sdpa_graph.torch.plan_cache.stats()
+    assert torch.equal(model.generate(**inputs), want)
+    assert sdpa_graph.torch.plan_cache.stats().hits > before.hits
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_compiled_code_takes_a_mask_that_was_made_outside_it(device, padding):
+    ours, eager = pair_of("gemma2", device)
+    torch.compiler.reset()
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
+    inputs = batch_of(padding, device) | {"max_new_tokens": 1, "cache_implementation": "static", "do_sample": False}
+    inputs |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    assert_close(*(model.generate(**inputs).logits[0] for model in (ours, eager)), TOLERANCE)
