@@ -147,7 +147,7 @@ OPS: dict[str, Primitive | Composite] = {
     "log": Primitive(_REAL, np.log, "logarithm({0})", lambda y, x: [call("reciprocal", x)], "fast_log2({0}) * kLn2"),
     "sin": Primitive(_REAL, np.sin, "sine({0}, 0)", lambda y, x: [call("cos", x)]),
     "cos": Primitive(_REAL, np.cos, "sine({0}, 1)", lambda y, x: [-call("sin", x)]),
-    "tanh": Primitive(_REAL, np.tanh, "precise_tanh({0})", lambda y, x: [1.0 - y * y], "cheap_tanh({0})"),
+    "tanh": Primitive(_REAL, np.tanh, "precise_tanh({0})", lambda y, x: [1.0 - y * y], "fast_tanh({0})"),
     "cmp_eq": _comparison(np.equal, "=="),
     "cmp_neq": _comparison(np.not_equal, "!="),
     "cmp_gt": _comparison(np.greater, ">"),

@@ -79,6 +79,7 @@ def _kernels(
         "many_heads": many_heads,
         "parts": parts,
         "pingpong": config.pingpong,
+        "fences": config.fences,
         "cluster": 1,
         "dynamic": _is_dynamic(one, features),
         "paired": features.right_bound and not _is_dynamic(one, features),
@@ -110,6 +111,9 @@ def _schedule(a: Attention, config: BackwardConfig, one: Pass, workers: int, cou
         # An item should start some steps after the one whose turn precedes its own, and a round takes `steps`.
         steps = max(heads * ceil_div(streamed, one.stream) // config.token_parts, 1)
         group = min(ceil_div(workers * 5, 2 * steps), workers)
+        if a.band.right is not None and a.band.left is None:
+            # In a triangle they end together however they started, so a column must not have many running at once.
+            group = max(group, workers // (4 if one.stream > 64 else 8))
     else:
         column_bytes = heads * streamed * (a.dim_qk + a.dim_v) * 2 * (1 + one.fused_dq)
         group = min(max(L2_BUDGET_BYTES // column_bytes, 1), last_group)

@@ -40,10 +40,10 @@ class ForwardConfig(Config):
     cluster: int = 1  # blocks that share each load of K and V
     bias_stages: int = 0  # with none, threads read the bias from global memory
     polynomial: int = 0  # one exponential in this many is computed on the FMA units
-    overlap: bool = True  # whether P V runs under the next tile's softmax, at the price of registers for both
+    early: int = 0  # scores of each row that a thread exponentiates while P V still runs, at a register each
     pingpong: bool = True  # whether warpgroups take strict turns
-    fenced: bool = True
-    lazy: bool = True  # whether the softmax lets its maximum lag
+    exp_turns: int = 0
+    drains: bool = False
     dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
     read_once: bool = False  # whether K and V should leave L2 first
     lean: bool = False  # whether the producer gives up all the registers that it can
@@ -76,9 +76,7 @@ def shared_memory(config: ForwardConfig, features: Features) -> SharedMemory:
     return SharedMemory(
         q=Region(config.q_stages, tile_bytes(WARPGROUP_ROWS, features.dim_qk, size), config.warpgroups),
         k=Region(config.stages, tile_bytes(config.keys, features.dim_qk, size)),
-        v=Region(
-            1 if features.fp8 and features.dim_v > 128 else config.stages, tile_bytes(config.keys, features.dim_v, size)
-        ),
+        v=Region(config.stages, tile_bytes(config.keys, features.dim_v, size)),
         transposed_v=Region(2 * features.fp8, tile_bytes(features.dim_v, config.keys, size)),
         bias=Region(config.bias_stages, tile_bytes(config.warpgroups * WARPGROUP_ROWS, config.keys, 2)),
         scratch=scratch_region(4 * config.warpgroups),
@@ -89,7 +87,7 @@ def shared_memory(config: ForwardConfig, features: Features) -> SharedMemory:
 def tile_registers(config: ForwardConfig, features: Features) -> int:
     """What a consumer thread spends on O, the scores, P and Q."""
     p = config.keys * ITEMSIZE[features.element] // 8
-    return features.dim_v // 2 + config.keys // 2 + p * config.overlap + 4 * config.held
+    return features.dim_v // 2 + config.keys // 2 + p + 2 * config.early + 4 * config.held
 
 
 def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | None:
@@ -106,6 +104,7 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         "cluster": (1, min(2, target.multiprocessors)),
         "bias_stages": (0, 2),
         "polynomial": (0, 16),
+        "early": (0, c.keys // 4),
     }
     if reason := c.why_not_within(bounds):
         return reason

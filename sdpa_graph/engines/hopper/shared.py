@@ -10,6 +10,7 @@ WARPGROUP_THREADS = 128
 PANEL_BYTES = 128
 STEP_BYTES = 32
 _SWIZZLE_PERIOD = 1024
+_BLOCK_BYTES = 227 << 10
 
 
 def tile_bytes(rows: int, features: int, itemsize: int) -> int:
@@ -26,12 +27,17 @@ class Region(NamedTuple):
 
 
 def scratch_region(warps: int) -> Region:
-    """What kernels/hopper/store.h passes rows through."""
-    return Region(warps, 256, barriers=False)
+    """What kernels/hopper/store.h passes rows through. `SharedMemory` halves it where tiles leave too little room."""
+    return Region(warps, 512, barriers=False)
 
 
 class SharedMemory:
     def __init__(self, **regions: Region) -> None:
+        self._place(regions)
+        if self.size > _BLOCK_BYTES and (scratch := regions.get("scratch")):
+            self._place({**regions, "scratch": scratch._replace(stage_bytes=scratch.stage_bytes // 2)})
+
+    def _place(self, regions: dict[str, Region]) -> None:
         self._regions, self._arena = regions, Arena()
         # Tiles come first, as each is a whole number of swizzle periods.
         for name, region in sorted(regions.items(), key=lambda item: item[1].stage_bytes % _SWIZZLE_PERIOD != 0):

@@ -57,9 +57,9 @@ template <class Layout> class Dropout {
   Dropout() = default;
 
   DEVICE Dropout(const AttentionArgs& a, const Place<Layout>& place) {
-    if (!Features::kRandomDropout) return;
 #pragma unroll
-    for (int l = 0; l < Layout::kLines; l += kLinesPerBlock) streams[l] = DropoutStream(a.dropout, place.batch, place.head[l]);
+    for (int l = 0; l < Layout::kLines; l += kLinesPerBlock)
+      if (Features::kRandomDropout) streams[l] = DropoutStream(a.dropout, place.batch, place.head[l]);
   }
 
   DEVICE void apply(const AttentionArgs& a, Scores<Layout>& p, const Place<Layout>& place) const {

@@ -1,4 +1,4 @@
-// The online softmax of the forward pass, over lines that are queries.
+// The online softmax of the forward pass, over lines that are queries. Scores come in units of `unit`.
 #pragma once
 
 #include "common/scores.h"
@@ -8,118 +8,97 @@ struct alignas(8) RowTotal {
   float max, sum;
 };
 
-// 2^(256 t - 127) for t clamped to [0, 1], by a cubic on the FMA units, to 1e-4. It is exactly 0 at t = 0.
-DEVICE float exp2_by_polynomial(float t) {
-  constexpr float kRounder = 12582912.f - 127;  // adding 1.5 * 2^23 leaves a rounded integer in the low bits
-  t = fminf(fmaxf(t, 0.f), 1.f);
-  float rounded = fmaf(t, 256.f, kRounder);
-  float fraction = fmaf(t, 256.f, kRounder - rounded);
-  float power = fmaf(fmaf(fmaf(0.05500893f, fraction, 0.24221096f), fraction, 0.69328293f), fraction, 1.f);
-  return bit_cast<float>(bit_cast<u32>(power) + (bit_cast<u32>(rounded) << 23));
-}
+// How far a probability may exceed 1 before a lagging maximum must move. It is small so that a key that dominates its
+// row still gets a weight of exactly 1, with no rounding error.
+constexpr float kSlack = 7.f, kSlackLog2 = 2.8f;
 
-// With kLazy, the reference maximum stays until some score in the wave outgrows it by a factor of 3.5. Most tiles then
-// need no shuffle and no rescaling. The factor is small so that a key that dominates its row still gets a weight of
-// exactly 1, with no rounding error. Where the true maximum is wanted, laziness needs kTracksPeak, and a caller that
-// applies `lag`. One exponential in kPolynomialEvery, if that is not 0, avoids the special-function unit.
-template <class Layout, bool kLazy = true, int kPolynomialEvery = 0, bool kTracksPeak = false> class Softmax {
-  static constexpr int kLines = Layout::kLines;
-  static constexpr bool kMayLag = kLazy && (kTracksPeak || !Features::kExactMax);
-  static constexpr float kSlackLog2 = 1.8f;  // a gain of 2^7 then stays below e4m3's 448
-
+// Probabilities are relative to a reference maximum, and multiplied by 2^kGainLog2.
+template <class Layout, int kGainLog2 = 0> class OnlineSoftmax {
  public:
-  // What the outputs so far must be multiplied by, when `step` returns true.
+  static constexpr int kLines = Layout::kLines;
+
+  // What the outputs so far must be multiplied by, after `move_max`.
   float rescale[kLines];
 
   DEVICE void reset() {
 #pragma unroll
-    for (int l = 0; l < kLines; ++l) max[l] = peak[l] = -infinity(), sum[l] = 0.f;
-    may_skip = false;
+    for (int l = 0; l < kLines; ++l) max[l] = -infinity(), sum[l] = 0.f;
+    may_lag = false;
   }
 
-  // Turns scores, in units of `unit`, into unnormalised probabilities. The result is the same across the wave.
-  // kFirst says that this is the first tile since `reset`, and `gain_log2` multiplies the probabilities.
-  template <bool kFirst = false> DEVICE bool step(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
-    bool moves = follow<kFirst>(s, unit, gain_log2);
-    exponentiate<kFirst>(s, unit, gain_log2);
-    return moves;
+  // Raises the reference to cover these scores. kFirst says that they are the first since `reset`.
+  template <bool kFirst = false> DEVICE void move_max(Scores<Layout>& s, float unit) {
+    float to_log2 = unit * kLog2e, tops[kLines][2] = {}, reference[kLines];  // two chains a line halve the latency
+    for_each_score<Layout>([&](int l, int e, int i) { tops[l][e % 2] = e < 2 ? s[i] : fmaxf(tops[l][e % 2], s[i]); });
+    bool huge = false, empty = false;
+#pragma unroll
+    for (int l = 0; l < kLines; ++l) {
+      float top = Layout::max_across(fmaxf(tops[l][0], tops[l][1]));
+      if (!kFirst) top = fmaxf(top, max[l]);
+      empty |= top == -infinity();
+      reference[l] = top == -infinity() ? 0.f : top;  // a row that has seen nothing must give 0, not NaN
+      rescale[l] = fast_exp2((max[l] - reference[l]) * to_log2);
+      sum[l] *= rescale[l];
+      max[l] = top;
+      shift[l] = ScoreFunction::kFolded ? fmaf(reference[l], to_log2, -kGainLog2) : reference[l];
+      huge |= ScoreFunction::kFolded && fabsf(shift[l]) > 2048.f;
+    }
+    may_lag = !wave_any(huge || empty);
+    // Folding leaves the rounding error of a huge shift in the exponent, so those rows subtract first.
+    if (ScoreFunction::kFolded && !may_lag && wave_any(huge)) {
+      for_each_score<Layout>([&](int l, int, int i) { s[i] -= reference[l]; });
+#pragma unroll
+      for (int l = 0; l < kLines; ++l) shift[l] = -kGainLog2;
+    }
   }
 
-  // The two halves of `step`, for a caller that rescales between them.
-  template <bool kFirst = false> DEVICE bool follow(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
-    bool moves = kFirst || !kMayLag || !may_skip || outgrown(s);
-    if (moves) move_max<kFirst>(s, unit * kLog2e, gain_log2);
-    return moves;
-  }
-
-  template <bool kFirst = false> DEVICE void exponentiate(Scores<Layout>& s, float unit, float gain_log2 = 0.f) {
-    float to_log2 = unit * kLog2e;
+  // Turns scores into unnormalised probabilities.
+  template <bool kFirst = false> DEVICE void exponentiate(Scores<Layout>& s, float unit) {
     for_each_score<Layout>([&](int l, int e, int i) {
-      if (!ScoreFunction::kFolded) s[i] = fast_exp2(fmaf(s[i] - shift[l], kLog2e, gain_log2));
-      else if (by_polynomial(e)) s[i] = exp2_by_polynomial(fmaf(s[i], to_log2 / 256, (127 - shift[l]) / 256));
-      else s[i] = fast_exp2(fmaf(s[i], to_log2, -shift[l]));
+      s[i] = probability(s[i], l, unit);
       sum[l] = kFirst && e == 0 ? s[i] : sum[l] + s[i];
     });
   }
 
-  DEVICE RowTotal total(int line, float unit) const {
-    return {top_of(line) * unit, Layout::sum_across(sum[line]) * lag(line, unit)};
+  DEVICE RowTotal total(int line, float unit) const { return {max[line] * unit, Layout::sum_across(sum[line])}; }
+
+ protected:
+  DEVICE float probability(float score, int line, float unit) const {
+    if (ScoreFunction::kFolded) return fast_exp2(fmaf(score, unit * kLog2e, -shift[line]));
+    return fast_exp2(kGainLog2 ? fmaf(score - shift[line], kLog2e, kGainLog2) : (score - shift[line]) * kLog2e);
   }
 
-  // What takes the outputs from the reference maximum to that of `total`.
-  DEVICE float lag(int line, float unit) const {
-    float top = top_of(line);
-    return top == max[line] || !kTracksPeak ? 1.f : fast_exp2((max[line] - top) * unit * kLog2e);
+  float max[kLines], sum[kLines], shift[kLines];
+  bool may_lag;  // whether the next scores may use this reference, if they stay within the slack; the same across a wave
+};
+
+// Keeps its reference until some score in the wave outgrows the slack. Most tiles then need no shuffle and no rescaling.
+template <class Layout> class Softmax : public OnlineSoftmax<Layout> {
+ public:
+  // Prepares for `exponentiate`, and says whether the outputs need rescaling. The result is the same across the wave.
+  DEVICE bool follow(Scores<Layout>& s, float unit) {
+    if (!Features::kExactMax && this->may_lag && !outgrown(s)) return false;
+    this->move_max(s, unit);
+#pragma unroll
+    for (int l = 0; l < Layout::kLines; ++l) limit[l] = bit_cast<int>(fmaf(kSlackLog2, fast_reciprocal(unit * kLog2e), this->max[l]));
+    return true;
   }
 
  private:
-  DEVICE float top_of(int line) const { return kTracksPeak ? Layout::max_across(peak[line]) : max[line]; }
-
-  static DEVICE constexpr bool by_polynomial(int e) { return kPolynomialEvery && e % greater(kPolynomialEvery, 1) == 1; }
-
-  // Against a positive limit, floats compare as their bits do, and chips have a three-way integer maximum.
-  DEVICE bool outgrown(const Scores<Layout>& s) {
+  // Against a positive limit, floats compare as their bits do, and chips have a three-way integer maximum. A negative
+  // limit always counts as outgrown.
+  DEVICE bool outgrown(const Scores<Layout>& s) const {
     bool any = false;
 #pragma unroll
-    for (int l = 0; l < kLines; ++l) {
-      int top = kTracksPeak ? bit_cast<int>(peak[l]) : limit[l];
+    for (int l = 0; l < Layout::kLines; ++l) {
+      int top = 0;
 #pragma unroll
       for (int e = 0; e < Layout::kPerLine; e += 2)
         top = max3(top, bit_cast<int>(s[Layout::index(l, e)]), bit_cast<int>(s[Layout::index(l, e + 1)]));
       any |= top > limit[l];
-      peak[l] = bit_cast<float>(top);
     }
     return wave_any(any);
   }
 
-  template <bool kFirst> DEVICE void move_max(Scores<Layout>& s, float to_log2, float gain_log2) {
-    float top[kLines], reference[kLines];
-    for_each_score<Layout>([&](int l, int e, int i) {
-      top[l] = e ? fmaxf(top[l], s[i]) : kFirst ? s[i] : fmaxf(kTracksPeak ? peak[l] : max[l], s[i]);
-    });
-    bool huge = false, limits_hold = true;
-#pragma unroll
-    for (int l = 0; l < kLines; ++l) {
-      top[l] = Layout::max_across(top[l]);
-      reference[l] = top[l] == -infinity() ? 0.f : top[l];  // a row that has seen nothing must give 0, not NaN
-      rescale[l] = fast_exp2((max[l] - reference[l]) * to_log2);
-      sum[l] *= rescale[l];
-      max[l] = peak[l] = top[l];
-      shift[l] = ScoreFunction::kFolded ? fmaf(reference[l], to_log2, -gain_log2) : reference[l];
-      huge |= ScoreFunction::kFolded && fabsf(shift[l]) > 2048.f;
-      limit[l] = bit_cast<int>(fmaf(kSlackLog2, fast_reciprocal(to_log2), top[l]));
-      limits_hold &= kTracksPeak ? top[l] >= 0.f : limit[l] > 0;
-    }
-    may_skip = kMayLag && !wave_any(huge || !limits_hold);
-    // Folding leaves the rounding error of a huge shift in the exponent, so those rows subtract first.
-    if (ScoreFunction::kFolded && !may_skip && wave_any(huge)) {
-      for_each_score<Layout>([&](int l, int, int i) { s[i] -= reference[l]; });
-#pragma unroll
-      for (int l = 0; l < kLines; ++l) shift[l] = -gain_log2;
-    }
-  }
-
-  float max[kLines], peak[kLines], sum[kLines], shift[kLines];
-  int limit[kLines];
-  bool may_skip;
+  int limit[Layout::kLines];
 };

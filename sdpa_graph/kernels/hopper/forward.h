@@ -7,6 +7,7 @@
 #pragma once
 
 #include "hopper/forward_producer.h"
+#include "hopper/softmax.h"
 #include "hopper/store.h"
 
 class Consumer {
@@ -14,23 +15,21 @@ class Consumer {
   using Output = Cfg::Output;
   static constexpr int kStepsQK = steps_of(Features::kDimQk);
   static constexpr bool kHoldsQ = Cfg::kHeld == kStepsQK;
-  // Lifts an fp8 P away from underflow.
-  static constexpr int kGainLog2 = Features::kFp8 ? 7 : 0;
+  // Lifts an fp8 P away from underflow, as far as the softmax's slack and e4m3's 448 allow.
+  static constexpr int kGainLog2 = Features::kFp8 ? 6 : 0;
 
  public:
   DEVICE Consumer(const ForwardParams& params, int index)
-      : p(params), a(params.attention), warpgroup(index), turns(index), q_ring(index), function(a) {}
+      : p(params), a(params.attention), warpgroup(index), turns(index), exp_turns(index), q_ring(index), function(a) {}
 
   DEVICE void run() {
-    work = mailbox.receive(a);
-    if (work.exists()) {
-      step<true, false>(work);
+    next = mailbox.receive(a);
+    if (next.exists()) {
+      step<true, false>();
       while (true) {
-        while (work.advance(a)) step<false, true>(work);
-        Work next = mailbox.receive(a);
+        while (work.advance(a)) step<false, true>();
         if (!next.exists()) break;
-        step<true, true>(next);
-        work = next;
+        step<true, true>();
       }
       turns.take();
       start_pv();
@@ -39,7 +38,7 @@ class Consumer {
       finish_pv();
       store(rows);
     }
-    turns.finish();
+    turns.finish(), exp_turns.finish();
     if (Features::kFp8 && !Cfg::kSplit) {
       wait_for_previous_kernel();
       raise_amax(p.rows.amax_s, amax_s), raise_amax(p.rows.amax_o, amax_o);
@@ -53,42 +52,71 @@ class Consumer {
     float scale[2];
   };
 
-  // kOpens: `tile` is the first of its item. kFollows: a P is waiting for its V.
-  template <bool kOpens, bool kFollows> DEVICE void step(const Work& tile) {
+  // kOpens: the tile is the first of the next item. kFollows: a P is waiting for its V.
+  template <bool kOpens, bool kFollows> DEVICE void step() {
+    constexpr bool kCloses = kOpens && kFollows, kDrains = kCloses && Cfg::kDrains;
     Scores<Layout> s;
+    Rows finished;
+    if (kDrains) start_pv(), finished = close_rows();
     if (kOpens) open_q();
     k_ring.wait_full();
     turns.take();
-    if (kFollows && !Cfg::kOverlap) start_pv(), finish_pv();
     q.times_transposed(s, Tile<Cfg::kKeys>{k_ring.address()});
-    if (kFollows && Cfg::kOverlap) start_pv();
+    if (kFollows && !kDrains) start_pv();
     turns.pass();
 
-    Rows finished;
-    if (kOpens && kFollows) finished = close_rows();
-    Place<Layout> place = place_of(tile);
+    // Whatever needs no scores is done while the products run.
+    if (kDrains) await_products<1>(o, probabilities), v_ring.release(), store(finished);
+    else if (kCloses) finished = close_rows();
+    if (kOpens) work = next;
+    if (work.tiles == 1) next = mailbox.receive(a);
+    Place<Layout> place = place_of(work);
     if (kOpens) softmax.reset(), dropout = Dropout<Layout>(a, place);
-    await_products<kFollows && Cfg::kOverlap>(s);
+    await_products<kFollows && !kDrains>(s);
     k_ring.release();
-    if (!kHoldsQ && tile.tiles == 1) q_ring.release();
+    if (!kHoldsQ && work.tiles == 1) q_ring.release();
 
-    ForwardBias::apply(function, s, tile.sequence, place, bias_ring, warpgroup);
-    Band band(a, tile.sequence);
-    int query = first_query(tile);
-    if (band.cuts({query, query + kQueries}, {tile.key, tile.key + Cfg::kKeys})) band.apply(s, place);
-    bool rescales = softmax.template step<kOpens>(s, function.unit(), kGainLog2);
-    dropout.apply(a, s, place);
+    if (Features::kScoreMod) exp_turns.take();
+    ForwardBias::apply(function, s, work.sequence, place, bias_ring, warpgroup);
+    Band band(a, work.sequence);
+    int query = first_query(work);
+    if (band.cuts({query, query + kQueries}, {work.key, work.key + Cfg::kKeys})) band.apply(s, place);
 
-    pin(s);
-    if (kFollows && Cfg::kOverlap && Cfg::kFenced) v_ring.hold_order();
-    if (kFollows && Cfg::kOverlap) finish_pv();
-    if (kOpens && kFollows) store(finished);
-    if (!kOpens && rescales) {
-#pragma unroll
-      for (int i = 0; i < Features::kDimV / 2; ++i) o[i] *= softmax.rescale[i / 2 % 2];
-    }
-    narrow<Element>(probabilities, s);
     o_is_live = !kOpens;
+    if (kOpens) {
+      softmax.template move_max<true>(s, function.unit());
+      if (kCloses && !kDrains) finish_pv(), store(finished);
+      if (!Features::kScoreMod) exp_turns.take(), pin(s);
+      softmax.template exponentiate<true>(s, function.unit());
+      keep(s, place);
+      if (Cfg::kExpTurns) ptx::split_block();
+      exp_turns.pass();
+      return;
+    }
+    Scores<Layout> p;
+    if (Cfg::kEarly == 0) finish_pv();
+    if (!Features::kScoreMod) exp_turns.take(), pin(s);
+    softmax.template attempt<Cfg::kEarly>(p, s, function.unit(), [&] {
+      if (Cfg::kEarly) v_ring.hold_order(), finish_pv();
+    }, [&] { if (Cfg::kExpTurns > 1) ptx::split_block(), exp_turns.pass(); });
+    keep(p, place);
+    if (softmax.accept()) {
+      if (Cfg::kExpTurns == 1) exp_turns.pass();
+      return;
+    }
+    if (Cfg::kExpTurns == 1) exp_turns.pass();
+    softmax.move_max(s, function.unit());
+#pragma unroll
+    for (int i = 0; i < Features::kDimV / 2; ++i) o[i] *= softmax.rescale[i / 2 % 2];
+    softmax.exponentiate(s, function.unit());
+    keep(s, place);
+  }
+
+  // Leaves P for the next step's product with V.
+  DEVICE void keep(Scores<Layout>& p, const Place<Layout>& place) {
+    dropout.apply(a, p, place);
+    narrow<Element>(probabilities, p);
+    pin(probabilities);
   }
 
   DEVICE void open_q() {
@@ -126,13 +154,12 @@ class Consumer {
   DEVICE Rows close_rows() {
     Place<Layout> place = place_of(work);
     Rows rows;
+    Output* first = Cfg::kSplit ? nullptr : row_of<Output>(p.o, place.batch, work.head, 0);
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
       bool live = place.line[l] < work.sequence.len_q, writes = live && lane_index() % 4 == 0;
-      float weight = 1.f / (1 << kGainLog2);
-      RowTotal total = softmax.total(l, function.unit());
-      total.sum *= weight;
-      weight *= softmax.lag(l, function.unit());
+      float weight;
+      RowTotal total = softmax.total(l, function.unit(), weight);
       if (Cfg::kSplit) {
         PartialRow partial(a, p.splits, place.batch, place.head[l], place.line[l], work.split);
         if (writes) *partial.total = total;
@@ -141,7 +168,8 @@ class Consumer {
       } else {
         float normaliser = finish_row(a, p.rows, work.sequence, place.head[l], place.line[l], total, writes);
         amax_s = fmaxf(amax_s, normaliser);
-        rows.address[l] = live ? reinterpret_cast<char*>(row_of<Output>(p.o, place.batch, place.head[l], place.line[l])) : nullptr;
+        Output* row = first + (place.head[l] - work.head) * p.o.stride[1] + place.line[l] * p.o.stride[2];
+        rows.address[l] = live ? reinterpret_cast<char*>(row) : nullptr;
         rows.scale[l] = normaliser * weight * output_scale.value;
       }
     }
@@ -166,6 +194,7 @@ class Consumer {
   const AttentionArgs& a;
   int warpgroup;
   Turns<Cfg::kWarpgroups, Cfg::kPingpong> turns;
+  Turns<Cfg::kWarpgroups, (Cfg::kExpTurns > 0), true> exp_turns;
   WorkMailbox mailbox;
   QRing q_ring;
   KRing k_ring;
@@ -174,9 +203,9 @@ class Consumer {
   ScoreFunction function;
   OutputScale output_scale{a, p.rows};
 
-  Work work;
+  Work work, next;
   LeftOperand<Element, kWarpgroupRows, kStepsQK, Cfg::kHeld> q;
-  Softmax<Layout, Cfg::kLazy, Cfg::kPolynomial, Features::kExactMax> softmax;
+  SpeculativeSoftmax<Layout, kGainLog2> softmax;
   Dropout<Layout> dropout;
   u32 probabilities[Cfg::kKeys * sizeof(Element) / 8];
   float o[Features::kDimV / 2];

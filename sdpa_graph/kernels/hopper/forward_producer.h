@@ -57,16 +57,24 @@ DEVICE void transpose_v(Tile<Features::kDimV> to, Tile<Cfg::kKeys> from, int war
   // The upper four rows of a matrix take the odd feature where the lower take the even, against bank conflicts.
   u32 selector = lane / 16 ? 0x7531 : 0x6420;
   int feature = lane % 8 * 2 + (lane / 4 % 2 ^ lane / 8 % 2);
+  // Swizzling makes a step along a row an exclusive or. Loads go in batches, as each takes as long as a batch's stores.
+  constexpr int kChunks = Features::kDimV / 16, kBatch = Cfg::kProducerRegisters == 24 ? 2 : 4;
+#pragma unroll 1
+  for (int group = warp; group < Cfg::kKeys / 32; group += kTransposingWarps) {
+    u32 source = from.chunk(group * 32 + lane, 0), target = to.chunk(feature, group * 2 + lane / 16);
 #pragma unroll
-  for (int keys = 0; keys < Cfg::kKeys / 32 / kTransposingWarps; ++keys) {
-    int group = keys * kTransposingWarps + warp;
-#pragma unroll 4
-    for (int chunk = 0; chunk < Features::kDimV / 16; ++chunk) {
-      u32 in[4], out[4];
-      ptx::load_matrices<true>(in, from.chunk(group * 32 + lane, chunk));
+    for (int first = 0; first < kChunks; first += kBatch) {
+      u32 in[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) out[i] = ptx::permute_bytes(in[i / 2 * 2], in[i / 2 * 2 + 1], selector ^ i % 2 * 0x1111);
-      ptx::store_matrices<false>(to.chunk(feature, group * 2 + lane / 16) + chunk * 16 * kPanelBytes, out);
+      for (int chunk = first; chunk < lesser(first + kBatch, kChunks); ++chunk)
+        ptx::load_matrices<true>(in[chunk - first], (source ^ chunk % 8 * 16) + chunk / 8 * from.kPanelStride);
+#pragma unroll
+      for (int chunk = first; chunk < lesser(first + kBatch, kChunks); ++chunk) {
+        u32 out[4], *pairs = in[chunk - first];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) out[i] = ptx::permute_bytes(pairs[i / 2 * 2], pairs[i / 2 * 2 + 1], selector ^ i % 2 * 0x1111);
+        ptx::store_matrices<false>(target + chunk * 16 * kPanelBytes, out);
+      }
     }
   }
 }

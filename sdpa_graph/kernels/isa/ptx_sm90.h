@@ -119,6 +119,11 @@ DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
 
+// A branch that is never taken. ptxas moves no barrier across it.
+DEVICE void split_block() {
+  asm volatile("{ .reg .pred p; .reg .b32 t; again: mov.u32 t, %%clock; setp.eq.u32 p, t, %0; @p bra again; }" :: "n"(0) : "memory");
+}
+
 // Keeps the compiler from moving uses of a register across the asynchronous instruction that owns it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }

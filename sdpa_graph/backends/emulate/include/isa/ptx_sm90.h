@@ -64,6 +64,7 @@ template <int kPending> DEVICE void bulk_wait() { emu::bulk_wait(kPending, false
 DEVICE void wgmma_fence() { emu::wgmma_fence(); }
 DEVICE void wgmma_commit() { emu::wgmma_commit(); }
 template <int kPending> DEVICE void wgmma_wait() { emu::wgmma_wait(kPending); }
+DEVICE void split_block() {}
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
 
