@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, dataclass_transform, get_args, get_origin, get_type_hints
 
 from sdpa_graph.backends.launch import AddressPatch, Arguments, Patch, TensorMap, TensorMapPatch, ValuePatch
 from sdpa_graph.engines.arena import round_up
@@ -89,6 +89,11 @@ class Struct:
                 end = field.offset + kind.size * (length or 1)
                 cls.alignment = max(cls.alignment, kind.alignment)
         cls.size = round_up(end, cls.alignment)
+
+    @classmethod
+    def retyped(cls, **hints: object) -> type[Self]:
+        """A struct of the same name, with other types for some fields."""
+        return type(cls.__name__, (cls,), {"__annotations__": hints})
 
     @classmethod
     def declaration(cls) -> str:

@@ -2,20 +2,27 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Annotated
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.backends.launch import Kernel, Launch
 from sdpa_graph.engines.arena import ceil_div, round_up
-from sdpa_graph.engines.elementwise import MatmulArgs, matmul_args, matmul_loads, matmul_source, why_not_loads
+from sdpa_graph.engines.elementwise import (
+    LoadArg,
+    LoadsArg,
+    MatmulArgs,
+    matmul_args,
+    matmul_loads,
+    matmul_source,
+    why_not_loads,
+)
 from sdpa_graph.engines.family import Family, Program
 from sdpa_graph.engines.hopper import matmul_choice
 from sdpa_graph.engines.hopper.maps import why_not_hopper
 from sdpa_graph.engines.hopper.matmul_config import (
     DEPTH,
+    WARP_ROWS,
     EarlyLoad,
     LoadKind,
     MatmulConfig,
@@ -23,14 +30,15 @@ from sdpa_graph.engines.hopper.matmul_config import (
     shared_memory,
     why_not_config,
 )
-from sdpa_graph.engines.hopper.matmul_maps import MatricesArg, by_lines, can_map, is_flipped, mapped_matrices
+from sdpa_graph.engines.hopper.matmul_maps import batch_steps, by_lines, can_map, is_flipped, mapped_matrices
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
-from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
-from sdpa_graph.engines.params import I32, U32, Address, Count, Ptr, Struct
+from sdpa_graph.engines.params import I32, U32, Address, Count, Map, Ptr, Struct
 from sdpa_graph.engines.portable.pointwise import PointwiseConfig, PointwiseFamily
 from sdpa_graph.engines.source import CPP_TYPES, assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, has_whole_chunks
+from sdpa_graph.limits import MAX_RANK
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul, Pointwise
 
@@ -41,14 +49,33 @@ class WarmArg(Struct):
     bytes: I32
 
 
+_Steps = Annotated[tuple[I32, ...], Count(MAX_RANK - 2)]
+
+
+class BatchSteps(Struct):
+    """How far each batch axis moves along the third axis of a tensor's map."""
+
+    a: _Steps
+    b: _Steps
+    c: _Steps
+
+
 class MatmulParams(Struct):
-    a: MatricesArg
-    b: MatricesArg
-    c: MatricesArg | None
-    warm: Annotated[tuple[WarmArg, ...], Count(4)]
+    a: Map
+    b: Map
+    c: Map
+    warm: Annotated[tuple[WarmArg, ...], Count(2)]
+    batch_steps: BatchSteps
     items: U32
     stages: I32  # that a tile's depth, or a split of it, fills
     product: MatmulArgs
+
+
+@functools.cache
+def _params_type(loads: int) -> type[MatmulParams]:
+    """With room for just so many loads: on an H200, each KB of arguments adds about 0.1 µs to a launch."""
+    few = LoadsArg.retyped(loads=Annotated[tuple[LoadArg, ...], Count(max(loads, 1))])
+    return MatmulParams.retyped(product=MatmulArgs.retyped(loads=few))
 
 
 def _box_lines(config: MatmulConfig, depth_down: tuple[bool, bool]) -> tuple[int, int]:
@@ -61,6 +88,7 @@ def _box_lines(config: MatmulConfig, depth_down: tuple[bool, bool]) -> tuple[int
 @functools.lru_cache(maxsize=512)
 def _kernel(
     config: MatmulConfig,
+    params: type[MatmulParams],
     element: DataType,
     depth_down: tuple[bool, bool],
     chunked_c: bool,
@@ -87,12 +115,7 @@ def _kernel(
         + wgmma_source(element, (config.columns,))
     )
     threads = (config.warpgroups + 1) * WARPGROUP_THREADS
-    kernel = assemble(config.name, "hopper/matmul.h", MatmulParams, definitions, threads, shared.size)
-    if config.trim:
-        kernel = replace(
-            kernel, source=re.sub(r"static_assert\(sizeof.*", "", kernel.source.replace("loads[32]", "loads[1]"))
-        )
-    return kernel
+    return assemble(config.name, "hopper/matmul.h", params, definitions, threads, shared.size)
 
 
 def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
@@ -101,7 +124,7 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
     lines_a, lines_b = _box_lines(config, depth_down)
     early, items = early_loads(problem, config), config.items(problem)
     blocks = min(items, target.multiprocessors // config.cluster) * config.cluster
-    params = MatmulParams(
+    params = _params_type(len(matmul_loads(problem)))(
         warm=tuple(
             WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
             for x in (problem.a, problem.b)
@@ -109,7 +132,10 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
         ),
         a=mapped_matrices(by_lines(problem.a), lines_a, config.fetch),
         b=mapped_matrices(by_lines(problem.b), lines_b, config.fetch),
-        c=mapped_matrices(c, WARPGROUP_ROWS // 4) if config.outboxes else None,
+        c=mapped_matrices(c, WARP_ROWS) if config.outboxes else None,
+        batch_steps=BatchSteps(
+            a=batch_steps(problem.a), b=batch_steps(problem.b), c=batch_steps(c) if config.outboxes else ()
+        ),
         items=items,
         stages=config.tile_stages(problem),
         product=matmul_args(problem, (False, False, chunked_c), *config.item_shape, config.band),
@@ -118,7 +144,7 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
         if load.kind == LoadKind.BY_BOTH:
             address = Address(matmul_loads(problem)[load.load].uid, alignment=CHUNK_BYTES)
             params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
-    kernel = _kernel(config.compiled, problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
+    kernel = _kernel(config.compiled, type(params), problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
     return Launch(kernel, blocks, params.pack(), config.cluster)
 
 

@@ -10,7 +10,7 @@ from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.elementwise import MAX_LOADS, matmul_loads, tile_count
 from sdpa_graph.engines.family import Config
-from sdpa_graph.engines.hopper.matmul_maps import can_map
+from sdpa_graph.engines.hopper.matmul_maps import can_map, is_flipped
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
 from sdpa_graph.engines.hopper.shared import (
     PANEL_BYTES,
@@ -26,6 +26,7 @@ from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul
 
 DEPTH = PANEL_BYTES // 2  # of a stage, in elements
+WARP_ROWS = WARPGROUP_ROWS // 4
 _MOST_VECTOR_BYTES = 2048  # what the largest tiles leave of shared memory
 
 
@@ -46,7 +47,6 @@ class MatmulConfig(Config):
     deferred: bool = False  # whether a tile of C waits in registers, to be stored under the next one's products
     hint: int = 0
     fetch: int = 0
-    trim: bool = False
     warm: bool = False
 
     @property
@@ -62,7 +62,7 @@ class MatmulConfig(Config):
     @property
     def tile_registers(self) -> int:
         """What a consumer thread spends on sums, and on a tile that waits."""
-        sums = self.rows * self.columns * self.teams // (128 * self.warpgroups)
+        sums = max(self.rows, WARPGROUP_ROWS) * self.columns * self.teams // (128 * self.warpgroups)
         return sums + sums // 2 * self.deferred
 
     @property
@@ -138,7 +138,7 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
     assert target.arch is not None
     bounds = {
         "warpgroups": (2, 2) if c.pingpong else (1, 3),
-        "rows": (WARPGROUP_ROWS, 256),
+        "rows": (WARP_ROWS, 256),
         "columns": (DEPTH, 256),
         "stages": (2, 16),
         "outboxes": (int(c.deferred), 8),
@@ -148,9 +148,10 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
     }
     if reason := c.why_not_within(bounds):
         return reason
-    if c.rows % (unit := WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % DEPTH:
-        return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {DEPTH}"
     product = passes_of(problem, c.splits).product
+    short = c.rows < WARPGROUP_ROWS and c.warpgroups == c.teams and not is_flipped(product.a)
+    if c.rows % (unit := WARP_ROWS if short else WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % DEPTH:
+        return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {DEPTH}"
     if c.outboxes and not takes_panels(product):
         return "only an unsplit 16-bit C with contiguous, aligned rows goes through outboxes"
     if c.items(product) >= 1 << 30:

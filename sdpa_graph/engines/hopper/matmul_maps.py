@@ -2,20 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import Annotated
 
 from sdpa_graph.backends.launch import TensorMap
 from sdpa_graph.engines.hopper.maps import strides_fit
 from sdpa_graph.engines.hopper.shared import PANEL_BYTES
-from sdpa_graph.engines.params import I32, Count, Map, MappedTensor, Struct
+from sdpa_graph.engines.params import MappedTensor
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, live_strides
-from sdpa_graph.limits import MAX_RANK
 from sdpa_graph.problems.operand import Operand
-
-
-class MatricesArg(Struct):
-    map: Map  # its axes are (column, row, matrix)
-    batch_step: Annotated[tuple[I32, ...], Count(MAX_RANK - 2)]  # how far each batch axis moves along the third
 
 
 def transposed(x: Operand) -> Operand:
@@ -47,10 +40,14 @@ def can_map(x: Operand) -> bool:
     return aligned and (inner == 1 or x.dim[-1] == 1) and strides_fit(x) and _batch_axis(x)[0] < 1 << 31
 
 
-def mapped_matrices(x: Operand, lines: int, fetch: int = 0) -> MatricesArg:
-    """Boxes of `lines` rows of one panel."""
-    matrices, unit, steps = _batch_axis(x)
+def batch_steps(x: Operand) -> tuple[int, ...]:
+    return _batch_axis(x)[2]
+
+
+def mapped_matrices(x: Operand, lines: int, fetch: int = 0) -> MappedTensor:
+    """Axes are (column, row, matrix), and a box is `lines` rows of one panel."""
+    matrices, unit, _ = _batch_axis(x)
     strides = (live_strides(x)[-2] * x.itemsize, unit * x.itemsize, 0, 0)
     box = (PANEL_BYTES // x.itemsize, lines, 1, 1, 1)
     layout = TensorMap(x.itemsize, (x.dim[-1], x.dim[-2], matrices, 1, 1), strides, box, l2_fetch_bytes=fetch or 128)
-    return MatricesArg(map=MappedTensor(x.uid, layout), batch_step=steps)
+    return MappedTensor(x.uid, layout)

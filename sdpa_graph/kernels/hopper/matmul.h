@@ -13,8 +13,8 @@ DEVICE void produce(const MatmulParams& p, int warp) {
   EarlyRing early;
   if (warp > 1 + kLoadsEarly) return;
   for_each_tile(p, [&](const ProductTile& tile) {
-    if (warp == 0) FactorA::load(ring, p.a.map, matrix_of(p.a, tile), tile.first_row, depths_of(p, tile));
-    else if (warp == 1) FactorB::load(ring, p.b.map, matrix_of(p.b, tile), tile.first_column, depths_of(p, tile));
+    if (warp == 0) FactorA::load(ring, p.a, matrix_of(p.batch_steps.a, tile), tile.first_row, depths_of(p, tile));
+    else if (warp == 1) FactorB::load(ring, p.b, matrix_of(p.batch_steps.b, tile), tile.first_column, depths_of(p, tile));
     else if (kLoadsEarly) load_early(early, p.product, tile);
   });
   // A block may not leave while its neighbour has yet to release a stage.
@@ -24,6 +24,7 @@ DEVICE void produce(const MatmulParams& p, int warp) {
 
 DEVICE void consume(const MatmulParams& p, int warpgroup) {
   const int team = warpgroup / kTeamWarpgroups, first_row = warpgroup % kTeamWarpgroups * kSlabs * kWarpgroupRows;
+  const bool has_rows = Cfg::kRows >= kWarpgroupRows || warp_index() % 4 * kWarpRows < Cfg::kRows;
   Turns<Cfg::kWarpgroups, Cfg::kPingpong> turns(warpgroup);
   FactorRing ring;
   EarlyRing early;
@@ -61,7 +62,7 @@ DEVICE void consume(const MatmulParams& p, int warpgroup) {
     in_use.release();
 
     if (kLoadsEarly) early.wait_full();
-    writer.write(Results(p.product, tile, sums, first_row, early));
+    if (has_rows) writer.write(Results(p.product, tile, sums, first_row, early));
     if (kLoadsEarly) early.release();
     if (kTeams > 1) skip_tile();
   }
@@ -71,8 +72,8 @@ DEVICE void consume(const MatmulParams& p, int warpgroup) {
 
 DEVICE void run(const MatmulParams& p) {
   if (thread_index() == 0) {
-    ptx::prefetch_map(p.a.map), ptx::prefetch_map(p.b.map);
-    if (Shared::Outbox::kStages > 0) ptx::prefetch_map(p.c.map);
+    ptx::prefetch_map(p.a), ptx::prefetch_map(p.b);
+    if (Shared::Outbox::kStages > 0) ptx::prefetch_map(p.c);
     FactorRing().init(2, 4 * kTeamWarpgroups);
     EarlyRing().init(1, 4 * kTeamWarpgroups);
   }
@@ -84,5 +85,12 @@ DEVICE void run(const MatmulParams& p) {
   }
   publish_barriers<1>();
   if (Cfg::kCluster > 1) ptx::cluster_meet();
+  if (Cfg::kHint & 4) {
+    u32 warp = warp_index();
+    if (warp < 4) produce(p, warp);
+    ptx::pin(warp);
+    if (uniform(warp) >= 4) consume(p, uniform(warp) / 4 - 1);
+    return;
+  }
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { consume(p, warpgroup); });
 }

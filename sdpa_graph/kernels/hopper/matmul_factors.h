@@ -26,8 +26,7 @@ template <int kOffset, int kSpan, bool kDepthDown, int kBoxLines, int kBlocks> s
       for (int box = 0; box < kShare / kBoxLines; ++box) {
         const u32 line = share + box * kBoxLines, to = ring.address() + kOffset + line * kPanelBytes;
         const int down = line % kDepth;
-        const ptx::Corner corner = kDepthDown ? ptx::Corner{{first + int(line) - down, depth + down, matrix}}
-                                              : ptx::Corner{{depth, first + int(line), matrix}};
+        const ptx::Corner corner{{kDepthDown ? first + int(line) - down : depth, kDepthDown ? depth + down : first + int(line), matrix, 0, 0}};
         if (kBlocks > 1) ptx::tensor_load_multicast(to, map, corner, ring.full(), kEviction, (1 << kBlocks) - 1);
         else ptx::tensor_load(to, map, corner, ring.full(), kEviction);
       }

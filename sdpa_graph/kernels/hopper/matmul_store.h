@@ -10,15 +10,15 @@
 // With Cfg::kDeferred a tile is only rounded at first. It waits in registers, and leaves under the next tile's products.
 template <class T> class PanelWriter {
   static constexpr int kAcross = Cfg::kColumns / kPanelElements, kPanels = kSlabs * kAcross;
-  static constexpr int kWords = kPanelElements / 4, kWarpRows = kWarpgroupRows / 4;
+  static constexpr int kWords = kPanelElements / 4;
 
  public:
   DEVICE PanelWriter(const MatmulParams& params, int warpgroup, int first_row)
-      : c(params.c), outbox(warpgroup), warp_row(warp_index() % 4 * kWarpRows), top(first_row + warp_row) {}
+      : p(params), outbox(warpgroup), warp_row(warp_index() % 4 * kWarpRows), top(first_row + warp_row) {}
 
   DEVICE void write(const Results& results) {
     flush();
-    corner = {{results.tile.first_column, results.tile.first_row + top, matrix_of(c, results.tile)}};
+    corner = {{results.tile.first_column, results.tile.first_row + top, matrix_of(p.batch_steps.c, results.tile), 0, 0}};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll
@@ -68,13 +68,13 @@ template <class T> class PanelWriter {
     ptx::fence_async_shared();
     ptx::sync_warp();
     if (ptx::elect()) {
-      ptx::tensor_store(c.map, at, outbox.address() + warp_row * kPanelBytes, Cfg::kHint & 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
+      ptx::tensor_store(p.c, at, outbox.address() + warp_row * kPanelBytes, Cfg::kHint & 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
       ptx::bulk_commit();
     }
     outbox.advance();
   }
 
-  const MatricesArg& c;
+  const MatmulParams& p;
   Ring<Shared::Outbox> outbox;  // only its position counts: the copy engine's groups say when a stage is free
   int warp_row, top;
   ptx::Corner corner;

@@ -9,10 +9,12 @@ using Element = Cfg::Element;
 constexpr int kPanelElements = kPanelBytes / sizeof(Element);
 constexpr int kDepth = kPanelElements;  // of a stage
 
-// A team is the consumer warpgroups that share a tile. Each of them has kSlabs slabs of 64 rows.
+// A team is the consumer warpgroups that share a tile. Each of them has kSlabs slabs of 64 rows. In a tile of fewer
+// rows, the last warps multiply whatever follows A in its stage, and drop their results.
 constexpr int kTeams = Cfg::kPingpong ? Cfg::kWarpgroups : 1;
 constexpr int kTeamWarpgroups = Cfg::kWarpgroups / kTeams;
-constexpr int kSlabs = Cfg::kRows / kTeamWarpgroups / kWarpgroupRows;
+constexpr int kSlabs = ceil_div(Cfg::kRows, kTeamWarpgroups * kWarpgroupRows);
+constexpr int kWarpRows = kWarpgroupRows / 4;
 
 using Layout = AccumulatorLayout<Cfg::kColumns>;
 using Sums = float[kSlabs][Cfg::kColumns / 2];
@@ -44,9 +46,9 @@ DEVICE Range depths_of(const MatmulParams& p, const ProductTile& tile) {
 }
 
 // Where a tile's matrix lies on the third axis of a tensor's map.
-DEVICE int matrix_of(const MatricesArg& tensor, const ProductTile& tile) {
+DEVICE int matrix_of(const int* batch_steps, const ProductTile& tile) {
   int matrix = 0;
 #pragma unroll
-  for (int axis = 0; axis < Elementwise::kRank - 2; ++axis) matrix += tile.batch.at[axis] * tensor.batch_step[axis];
+  for (int axis = 0; axis < Elementwise::kRank - 2; ++axis) matrix += tile.batch.at[axis] * batch_steps[axis];
   return matrix;
 }
