@@ -4,6 +4,8 @@ import itertools
 import re
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 from support.absent_chips import declare, portable_plan, tensor
@@ -39,7 +41,8 @@ def compiled(kernel, chip):
 
 
 def disassembly(binary, chip, folder):
-    tools = ["nvdisasm"] if chip.startswith("sm_") else ["llvm-objdump-22", "llvm-objdump"]
+    wheel = Path(sysconfig.get_path("platlib"), "nvidia/cu13/bin/nvdisasm")
+    tools = [wheel, "nvdisasm"] if chip.startswith("sm_") else ["llvm-objdump-22", "llvm-objdump"]
     if not (tool := next(filter(None, map(shutil.which, tools)), None)):
         pytest.skip(f"needs {tools[-1]}")
     (folder / "kernel").write_bytes(binary)
@@ -57,8 +60,7 @@ def main_kernels(chip, backward, d, request):
 
 
 @DIRECTIONS
-@pytest.mark.parametrize("d", [64, 128, 256])
-@pytest.mark.parametrize("chip", AMD)
+@pytest.mark.parametrize(("chip", "d"), [*itertools.product(AMD, (64, 128, 256)), ("gfx1151", 96)])
 def test_amd_main_kernels(chip, d, backward, request, tmp_path):
     for binary, dtype in main_kernels(chip, backward, d, request):
         assert re.search(AMD[chip].format("f16" if dtype == F16 else "bf16"), disassembly(binary, chip, tmp_path))

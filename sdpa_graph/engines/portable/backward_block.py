@@ -75,9 +75,9 @@ def key_block(shape: Shape, c: BackwardConfig, adds_queries: bool) -> Block:
     block.count_product(c.keys, width_qk + width_v, c.queries, grid, held=c.sharers == 1)
     if adds_queries:
         block.count_product(c.queries, width_qk, c.keys, (query_waves, feature_waves))
-        block.global_traffic += 4 * c.queries * width_qk
-    # Slices and a single direct stage leave loads exposed, which count as several barriers.
-    block.barriers = 8 * c.slices if c.slices > 1 else 2 if c.stages == 2 or not shape.direct else 6
+        block.atomic_traffic = 4 * c.queries * width_qk
+    # Slices and a single direct stage leave loads exposed, which count as more barriers.
+    block.barriers = 5 * c.slices if c.slices > 1 else 2 if c.stages == 2 or not shape.direct else 3
 
     scores = 4 * c.keys * c.queries * (3 if shape.busy_scores else 2)
     passing = max(scores, 4 * c.queries * width_qk * c.waves // (query_waves * feature_waves) * adds_queries)

@@ -1,6 +1,5 @@
 """What one block of a kernel needs and does: from that follow its legality, its modelled time and its source."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -17,16 +16,21 @@ NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"
 
 Choices = Mapping[str, int | bool | DataType]
 
-# Rates of one multiprocessor in a cycle, and the clock. They are round guesses that serve every chip.
+# What each kind of work adds to a multiprocessor's time, as rates for one cycle. They are fitted, to about 5%, to a
+# hundred timings of attention tilings on an H100. For other chips, and for fp32, they are guesses.
 _CYCLES_PER_US = 1700
-_MATRIX_FLOPS = {2: 2600, 4: 256}  # by the factors' size
-_SHARED_BYTES = 128
-_GLOBAL_BYTES = 40  # from the L2 cache
-_VECTOR_OPERATIONS = 128
-_BARRIER_CYCLES = 100
-_START_CYCLES = 4000  # a block's first loads and last stores
+_MATRIX_FLOPS = {2: 2400, 4: 256}  # by the factors' size
+_SHARED_BYTES = 600
+_SHARED_PEAK_BYTES = 128
+_GLOBAL_BYTES = 320  # from the L2 cache
+_ATOMIC_BYTES = {4: 50, 1: 25}  # by the floats that a lane adds at once
+_VECTOR_OPERATIONS = 75
+_BARRIER_CYCLES = 300
+_START_CYCLES = 2000  # a block's first loads and last stores
 _UNIFORM_REGISTERS = 224  # an estimate up to this fits 256
-_OTHER_REGISTERS = {"nvidia": 40, "amd": 48}  # for addresses, counters and factors; fitted to the compilers' counts
+_OTHER_REGISTERS = {"nvidia": 32, "amd": 48}  # for addresses, counters and factors; fitted to the compilers' counts
+# So many registers too few double the time. NVIDIA's compiler recomputes values before it spills any in a loop.
+_SPILLS_TO_DOUBLE = {"nvidia": 32, "amd": 4}
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Block:
     flops: int = 0
     shared_traffic: int = 0  # bytes
     global_traffic: int = 0  # bytes
+    atomic_traffic: int = 0  # bytes
     vector_operations: int = 0
     barriers: int = 2
 
@@ -94,20 +99,22 @@ class Block:
         return None
 
     def step_cycles(self, resident: int) -> float:
-        """A multiprocessor's time for one step of one block, with `resident` at work. Waves hide each other's waits."""
-        waves_per_simd = self.waves * resident / SIMDS
-        used = min(1.0, waves_per_simd)
-        busy = (
-            self.flops / _MATRIX_FLOPS[self.atom.itemsize] / used,
-            self.vector_operations / _VECTOR_OPERATIONS / used,
-            self.shared_traffic / _SHARED_BYTES,
-            self.global_traffic / _GLOBAL_BYTES,
+        """A multiprocessor's time for one step of one block, with `resident` at work.
+
+        Barriers keep a block's waves in step, so only another block's products can hide its arithmetic and its waits.
+        """
+        arithmetic = (
+            self.flops / _MATRIX_FLOPS[self.atom.itemsize] + self.vector_operations / _VECTOR_OPERATIONS / resident**2
         )
-        exposed = (sum(busy) - max(busy)) * 0.6 / math.sqrt(max(1.0, waves_per_simd))
-        spilling = 1 + max(0, self.registers - self.register_budget(resident)) / 8
+        moves = self.shared_traffic / _SHARED_BYTES + self.global_traffic / _GLOBAL_BYTES
+        waits = (
+            self.atomic_traffic / _ATOMIC_BYTES[self.arch.atomic_floats] + self.barriers * _BARRIER_CYCLES / resident
+        )
+        used = min(1.0, self.waves * resident / SIMDS)
+        spilling = 1 + max(0, self.registers - self.register_budget(resident)) / _SPILLS_TO_DOUBLE[self.arch.vendor]
         if self.arch.thread_registers > 256 and self.registers > _UNIFORM_REGISTERS:
             spilling *= 1.15
-        return (max(busy) + exposed + self.barriers * _BARRIER_CYCLES / resident) * spilling
+        return max(arithmetic / used + moves + waits, self.shared_traffic / _SHARED_PEAK_BYTES) * spilling
 
     def time_us(self, blocks: int, steps: float, target: Target) -> float:
         """For `blocks` that take `steps` each."""

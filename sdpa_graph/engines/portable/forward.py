@@ -64,11 +64,14 @@ class ForwardParams(Struct):
 def _block(shape: Shape, c: ForwardConfig) -> Block:
     block, width_qk, width_v = shape.block(c.waves, c.queries, c.keys, c.slices, c.wide)
     block.choices |= {"held": c.held, "decodes": c.decodes}
+    # A held Q leaves its room to V, and to K too if K waits in registers until then.
     k_bytes = block.take_tile("k", c.keys, width_qk)
+    if c.held and not shape.direct:
+        block.shared.size = 0
     q_bytes = block.take_tile("q", c.queries, width_qk)
     end = block.shared.size
     if c.held:
-        block.shared.size = block.shared.offsets["q"]
+        block.shared.size = k_bytes
     v_bytes = block.take_tile("v", c.keys, width_v)
     block.shared.size = max(block.shared.size, end)
 
@@ -81,7 +84,7 @@ def _block(shape: Shape, c: ForwardConfig) -> Block:
     scores = 4 * c.queries * c.keys * (3 if shape.busy_scores else 2) // 2
     block.kept_bytes = 4 * c.queries * width_v + scores + waiting + c.held * q_bytes * block.atom.copies
     if shape.arch.vendor == "amd":  # its compiler keeps the softmax's state, and P beside the scores
-        block.kept_bytes += 64 * block.threads
+        block.kept_bytes += 32 * (1 + block.atom.copies) * block.threads
     return block
 
 

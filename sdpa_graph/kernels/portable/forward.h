@@ -118,6 +118,7 @@ DEVICE void run(const ForwardParams& p) {
     if (Cfg::kSlices == 1) q.land();
     if (Cfg::kHeld) sync_block();
     const Resident<ScoreShare, QueryTile, Cfg::kHeld> q_lines(q_tile);  // if held, V overwrites the tile
+    if (Shared::kK == Shared::kQ) sync_block();                           // and so may K
 
     do {
       ScoreShare::Values s = {};
