@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from support.call import Call
-from support.cases import F16, F32
+from support.cases import BF16, E4M3, F16, F32
 from support.places import HOPPER
 from support.reference import Expected
-from support.storage import Stored
+from support.storage import Stored, dense_strides
 from test_matmul import factor
 
 from sdpa_graph.engines.hopper.matmul_config import MatmulConfig as Config
@@ -56,3 +56,40 @@ def test_configs(config, transposed, fused, m, n, k, place):
 def test_split_depth(splits, place):
     """With 7, the last split lies wholly past the depth. The factors are unaligned, so they are copied first."""
     check(place, Config(1, 64, 64, 4, 0, splits=splits), (2, 70, 333), (1, 333, 21), "b", fused=True)
+
+
+@pytest.mark.parametrize("out", [F32, E4M3], ids=lambda dtype: dtype.__name__)
+def test_other_output_types(out, place):
+    check(place, None, (2, 136, 8), (2, 8, 72), dtype=BF16, out=out)
+
+
+def test_integer_output_is_exact(place):
+    call = Call(place)
+    a, b = np.random.default_rng(0).integers(-200, 200, (2, 1, 72, 72)).astype(F16)
+    result = call.graph.matmul(call.input("a", a), call.input("b", b))
+    want = a.astype(np.float64) @ b.astype(np.float64)
+    call.output("c", Stored(call.device, want.shape, np.int32), Expected(want, 0.0), result)
+    assert (call.build().execute().read("c") == want).all()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_layout(seed, place):
+    """Axes in any order, with gaps, and of size 1: some factors are mapped as they lie, and others are copied."""
+    random, call = np.random.default_rng(seed), Call(place, sm_count=3)
+
+    def stored(dim):
+        order = [*random.permutation(2), *(2 + random.permutation(2))] if seed % 4 else random.permutation(4)
+        padded = [dim[axis] + random.choice([0, 1, 8]) for axis in order]
+        padded[-1] += -padded[-1] % 8 * (random.random() < 0.7)
+        stride = np.array(dense_strides(padded))[np.argsort(order)]
+        return Stored(call.device, dim, F16, tuple(map(int, stride)))
+
+    m, n, k = map(int, random.choice([1, 7, 64, 72, 131], 3))
+    a, b = (
+        random.standard_normal((*random.choice([1, 2], 1), *random.choice([1, 3], 1), *dim)).astype(F16)
+        for dim in ((m, k), (k, n))
+    )
+    result = call.graph.matmul(call.input("a", a, stored(a.shape)), call.input("b", b, stored(b.shape)))
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    call.output("c", stored((a @ b).shape), Expected(a @ b, 2e-6 * (abs(a) @ abs(b))), result)
+    call.build(Config(1, 64, 64, 4, 0).name).execute().verify()

@@ -88,7 +88,7 @@ def _box_lines(config: MatmulConfig, depth_down: tuple[bool, bool]) -> tuple[int
 @functools.lru_cache(maxsize=512)
 def _kernel(
     config: MatmulConfig,
-    params: type[MatmulParams],
+    loads: int,
     element: DataType,
     depth_down: tuple[bool, bool],
     chunked_c: bool,
@@ -115,16 +115,16 @@ def _kernel(
         + wgmma_source(element, (config.columns,))
     )
     threads = (config.warpgroups + 1) * WARPGROUP_THREADS
-    return assemble(config.name, "hopper/matmul.h", params, definitions, threads, shared.size)
+    return assemble(config.name, "hopper/matmul.h", _params_type(loads), definitions, threads, shared.size)
 
 
 def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
     c, depth_down = problem.c, (is_flipped(problem.a), not is_flipped(problem.b))
     chunked_c = c.dtype in SIXTEEN_BIT | FP8 | {DataType.FLOAT} and has_whole_chunks(c) and c.dim[-1] % 8 == 0
     lines_a, lines_b = _box_lines(config, depth_down)
-    early, items = early_loads(problem, config), config.items(problem)
+    loads, early, items = matmul_loads(problem), early_loads(problem, config), config.items(problem)
     blocks = min(items, target.multiprocessors // config.cluster) * config.cluster
-    params = _params_type(len(matmul_loads(problem)))(
+    params = _params_type(len(loads))(
         warm=tuple(
             WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
             for x in (problem.a, problem.b)
@@ -142,9 +142,9 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
     )
     for load in early:
         if load.kind == LoadKind.BY_BOTH:
-            address = Address(matmul_loads(problem)[load.load].uid, alignment=CHUNK_BYTES)
+            address = Address(loads[load.load].uid, alignment=CHUNK_BYTES)
             params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
-    kernel = _kernel(config.compiled, type(params), problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
+    kernel = _kernel(config.compiled, len(loads), problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
     return Launch(kernel, blocks, params.pack(), config.cluster)
 
 
