@@ -48,7 +48,8 @@ class _Band(NamedTuple):
 
     keys: int
     window: tuple[int, int]
-    padding: Tensor | None  # (B, 1, 1, keys), of 0 and -inf
+    bias: Tensor | None = None  # (B, 1, 1, keys), of 0 and -inf
+    lengths: Tensor | None = None  # (B,), of the keys
 
 
 class _LazyMask(Tensor):
@@ -99,24 +100,29 @@ def _mask(batch_size: int, q_length: int, kv_length: int, **request: Any) -> Any
     if not (keys == kv_length or (window[1] == 0 and 0 < keys < kv_length)):
         return dense()
 
-    padding = _padding(request.get("attention_mask"), kv_offset, keys, request.get("dtype", torch.float32))
-    if padding is None and (window == (-1, -1) or (window == (-1, 0) and keys == q_length)):
+    band = _Band(keys, window)
+    if (live := request.get("attention_mask")) is not None:
+        band = _padded(band, live[:, kv_offset : kv_offset + keys], q_length, request.get("dtype", torch.float32))
+    if band.bias is None and band.lengths is None and (window == (-1, -1) or (window == (-1, 0) and keys == q_length)):
         return None  # each layer knows whether it is causal
-    band = _Band(keys, window, padding)
     if torch.compiler.is_compiling():
         return band
     build = functools.partial(dense, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     return _LazyMask(band, build, (batch_size, 1, q_length, kv_length), request.get("device", "cpu"))
 
 
-def _padding(live: Tensor | None, first: int, keys: int, dtype: torch.dtype) -> Tensor | None:
-    if live is None:
-        return None
-    live = live[:, first : first + keys]
-    if not is_tracing(live) and live.shape[1] == keys and live.all():
-        return None
+def _padded(band: _Band, live: Tensor, queries: int, dtype: torch.dtype) -> _Band:
+    """Adds the padding to the band. Lengths are the faster form, but they fit only padding on the right."""
+    keys = band.keys
     live = torch.nn.functional.pad(live, (0, keys + -keys % _ROW_MULTIPLE - live.shape[1]))
-    return torch.zeros_like(live, dtype=dtype).masked_fill(~live, -torch.inf)[:, None, None, :keys]
+    if not is_tracing(live):
+        lengths = live.sum(1, dtype=torch.int32)
+        whole, on_the_right = torch.stack([(lengths == keys).all(), (live[:, :-1] >= live[:, 1:]).all()]).tolist()
+        if whole:
+            return band
+        if on_the_right and (keys == queries or band.window == (-1, -1)):  # else lengths would move the diagonal
+            return band._replace(lengths=lengths)
+    return band._replace(bias=torch.zeros_like(live, dtype=dtype).masked_fill(~live, -torch.inf)[:, None, None, :keys])
 
 
 def _attention(
@@ -137,9 +143,9 @@ def _attention(
     if others.get("output_attentions"):
         warnings.warn('sdpa_graph gives no attention weights; attn_implementation="eager" does', stacklevel=2)
     mask = attention_mask.band if isinstance(attention_mask, _LazyMask) else attention_mask
-    keys, window = key.shape[2], (-1, -1)
+    keys, window, lengths = key.shape[2], (-1, -1), None
     if isinstance(mask, _Band):
-        keys, window, mask = mask
+        keys, window, mask, lengths = mask
     elif (
         mask is None and query.shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     ):
@@ -160,8 +166,9 @@ def _attention(
         scale=scaling,
         enable_gqa=True,
         window_size=window,
-        bottom_right=True,
+        bottom_right=lengths is None,
         softcap=softcap or 0.0,
         sinks=s_aux,
+        key_lengths=None if lengths is None else lengths.to(query.device).expand(query.shape[0]),
     )
     return output.transpose(1, 2).contiguous(), None

@@ -45,8 +45,10 @@ def _rows_like(x: Tensor, width: int) -> Tensor:
 
 
 def allocate_results(x: Inputs, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
-    query = x.query
-    lse = query.new_empty(query.shape[:3], dtype=torch.float32) if with_lse else None
+    query, lse = x.query, None
+    if with_lse:
+        batch, heads, tokens, _ = query.shape
+        lse = query.new_empty_strided((batch, heads, tokens), (heads * tokens, tokens, 1), dtype=torch.float32)
     return _rows_like(query, x.value.shape[3]), lse
 
 

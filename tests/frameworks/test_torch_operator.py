@@ -96,6 +96,17 @@ def test_every_call_and_option_compiles_whole(device):
         assert_close(got, want, TOLERANCES[torch.float16])
 
 
+def test_exports_with_dynamic_shapes():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return causal(x, x, x)
+
+    example, other = randn("cpu", SHAPE, (3, 4, 5, 64))
+    dims = {0: torch.export.Dim("batch"), 2: torch.export.Dim("tokens")}
+    program = torch.export.export(Model(), (example,), dynamic_shapes=(dims,))
+    assert torch.equal(program.module()(other), Model()(other))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_draws_the_same_dropout_again(device, reentrant):
     results, call = [], partial(ours, dropout_p=0.3)

@@ -96,7 +96,7 @@ def test_generation(device, name, cache):
     assert_close(got, want, TOLERANCE)
 
 
-@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
 @torch.no_grad()
 def test_a_prompt_in_pieces(device, cache, padding):
@@ -104,7 +104,7 @@ def test_a_prompt_in_pieces(device, cache, padding):
     past = getattr(transformers, cache)(config=ours.config, **{"max_cache_len": 32} if cache == "StaticCache" else {})
     pieces = [
         ours(inputs["input_ids"][:, start:end], inputs["attention_mask"][:, :end], past_key_values=past).logits
-        for start, end in ((0, 3), (3, 12), (12, 13), (13, TOKENS))
+        for start, end in ((0, 11), (11, 12), (12, 19), (19, TOKENS))
     ]
     live = inputs["attention_mask"].bool()
     assert_close(torch.cat(pieces, 1)[live], eager(**inputs).logits[live], TOLERANCE)
