@@ -1,5 +1,6 @@
 """The attention graphs that the framework integrations run, declared through the public API alone."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,14 @@ class Options(NamedTuple):
     alibi: bool = False
     softcap: float = 0.0  # 0 is none
     dropout: float = 0.0
+
+
+@functools.cache
+def handle_for(device: str, stream: int) -> int:
+    """One for each stream, so that no thread changes another's."""
+    handle = sg.create_handle(device)
+    sg.set_stream(handle, stream)
+    return handle
 
 
 def declare(layouts: Mapping[int, Layout], options: Options, handle: int, **backward_options: Any) -> sg.Graph:

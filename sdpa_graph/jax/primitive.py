@@ -5,7 +5,6 @@ It lowers to a buffer callback: when XLA reaches it, Python queues the plan and 
 
 import functools
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from jax.interpreters import batching, mlir
 
 import sdpa_graph as sg
 from sdpa_graph import attention_graphs as uid
-from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare
+from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare, handle_for
 
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "rocm": "hip"}  # by XLA's platforms
 _TOKEN_MAJOR = (uid.Q, uid.K, uid.V, uid.O, uid.STATS, uid.DO, uid.DQ, uid.DK, uid.DV)  # (B, S, H, D)
@@ -26,7 +25,6 @@ _SOURCES = {uid.O: uid.Q, uid.STATS: uid.Q, uid.DQ: uid.Q, uid.DK: uid.K, uid.DV
 
 _attention = Primitive("sdpa_graph_attention")
 _attention.multiple_results = True
-_thread = threading.local()
 
 
 def run(arrays: Mapping[int, jax.Array], outputs: tuple[int, ...], options: Options) -> list[jax.Array]:
@@ -47,13 +45,8 @@ def _layout(number: int, x: Any) -> Layout:
     return Layout(tuple(x.shape[n] for n in axes), tuple(math.prod(x.shape[n + 1 :]) for n in axes), x.dtype)
 
 
-def _handle(platform: str, ordinal: int) -> int:
-    """This thread's own, so that it may set the stream."""
-    device = "cpu" if platform == "cpu" else f"{_DEVICES[platform]}:{ordinal}"
-    handles = vars(_thread)
-    if device not in handles:
-        handles[device] = sg.create_handle(device)
-    return int(handles[device])
+def _handle(platform: str, ordinal: int, stream: int = 0) -> int:
+    return handle_for("cpu" if platform == "cpu" else f"{_DEVICES[platform]}:{ordinal}", stream)
 
 
 def _call(platform: str, *arrays: Any, inputs: tuple[int, ...], outputs: tuple[int, ...], options: Options) -> Any:
@@ -66,9 +59,7 @@ def _call(platform: str, *arrays: Any, inputs: tuple[int, ...], outputs: tuple[i
         return PLANS.lookup(key, lambda: declare(layouts, options, handle), handle)
 
     def queue(context: Any, results: Sequence[Any], *buffers: Any) -> None:
-        handle = _handle(platform, buffers[0].__dlpack_device__()[1])
-        if platform != "cpu":
-            sg.set_stream(handle, context.stream)
+        handle = _handle(platform, buffers[0].__dlpack_device__()[1], 0 if platform == "cpu" else context.stream)
         plan(handle).execute(dict(zip(numbers, (*buffers, *results[:-1]), strict=True)), results[-1], handle)
 
     # Building here, while XLA compiles, gives the workspace's size, and raises any error in the caller's thread.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import sdpa_graph as sg
 from sdpa_graph import attention_graphs as uid
-from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare
+from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare, handle_for
 
 _ALIGNMENT = 16
 _QUERY_ROWS = (uid.Q, uid.O, uid.STATS, uid.DO, uid.DQ)
@@ -135,14 +135,10 @@ def _add_offsets(tensors: dict[int, Tensor | None], numbers: tuple[int, ...], st
 
 @functools.cache
 def _handle(index: int, stream: int) -> int:
-    """One for each stream, so that no thread changes another's."""
     if index >= 0:
-        device = f"{'hip' if torch.version.hip else 'cuda'}:{index}"
-    elif not (device := os.environ.get("SDPA_GRAPH_DEVICE", "")).startswith("emulate"):
-        device = "cpu"
-    handle = sg.create_handle(device)
-    sg.set_stream(handle, stream)
-    return handle
+        return handle_for(f"{'hip' if torch.version.hip else 'cuda'}:{index}", stream)
+    named = os.environ.get("SDPA_GRAPH_DEVICE", "")
+    return handle_for(named if named.startswith("emulate") else "cpu", stream)
 
 
 def _declare(
