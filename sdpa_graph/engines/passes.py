@@ -1,11 +1,12 @@
 """The small kernels around the main ones, for both GPU engines. Their sources are in kernels/passes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
 from sdpa_graph.backends.launch import WORKSPACE, Kernel, Launch
-from sdpa_graph.engines.arena import Arena, ceil_div, round_up
+from sdpa_graph.engines.arena import Arena, ceil_div
 from sdpa_graph.engines.features import AttentionArgs, Features
 from sdpa_graph.engines.params import I32, I64, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import assemble, constants
@@ -88,6 +89,7 @@ def splits_arg(a: Attention, count: int, workspace: Arena) -> SplitsArg:
 class CombineParams(Struct):
     o: TensorArg | None
     splits: SplitsArg
+    sharers: I32
     rows: RowOutputs
     attention: AttentionArgs
 
@@ -95,9 +97,12 @@ class CombineParams(Struct):
 def combine(problem: Forward, features: Features, args: AttentionArgs, splits: SplitsArg) -> Launch:
     """Merge the splits that the previous launch wrote, for live rows only. It writes padded rows and raises amaxes."""
     a = problem.attention
-    kernel = _kernel("combine", CombineParams, features, round_up(a.dim_v, 64), output=a.o.dtype)
-    params = CombineParams(o=tensor_arg(a.o), splits=splits, rows=row_outputs(problem), attention=args)
-    return Launch(kernel, a.batch * a.heads * a.seq_q, params.pack(), overlaps_previous=True)
+    width, batch = math.gcd(a.dim_v, 4), 4
+    sharers = min(1 << (ceil_div(splits.count, batch) - 1).bit_length(), 32)
+    kernel = _kernel("combine", CombineParams, features, 128, output=a.o.dtype, width=width, batch=batch)
+    params = CombineParams(o=tensor_arg(a.o), splits=splits, sharers=sharers, rows=row_outputs(problem), attention=args)
+    threads = a.batch * a.heads * a.seq_q * (a.dim_v // width) * sharers
+    return Launch(kernel, ceil_div(threads, 128), params.pack(), overlaps_previous=True)
 
 
 class RngDumpParams(Struct):

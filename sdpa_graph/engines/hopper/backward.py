@@ -79,7 +79,6 @@ def _kernels(
         "many_heads": many_heads,
         "parts": parts,
         "pingpong": config.pingpong,
-        "fences": config.fences,
         "cluster": 1,
         "dynamic": _is_dynamic(one, features),
         "paired": features.right_bound and not _is_dynamic(one, features),

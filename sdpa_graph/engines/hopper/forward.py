@@ -49,7 +49,7 @@ def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kern
         "paired": features.right_bound and not features.lengths and not config.dynamic,
         "items_wait": False,
         "follows_clear": True,
-        "prefetch_q": True,
+        "skips": features.right_bound and config.item_queries > config.keys and config.skipping,
     }
     definitions = (
         features.source()

@@ -39,10 +39,10 @@ class ForwardConfig(Config):
     splits: int = 1  # of each row's keys, among blocks
     cluster: int = 1  # blocks that share each load of K and V
     bias_stages: int = 0  # with none, threads read the bias from global memory
-    polynomial: int = 0  # one exponential in this many is computed on the FMA units
     early: int = 0  # scores of each row that a thread exponentiates while P V still runs, at a register each
     pingpong: bool = True  # whether warpgroups take strict turns
-    exp_turns: int = 0
+    skipping: bool = True
+    prefetches: bool = False
     drains: bool = False
     dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
     read_once: bool = False  # whether K and V should leave L2 first
@@ -103,13 +103,12 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         "splits": (1, MAX_SPLITS),
         "cluster": (1, min(2, target.multiprocessors)),
         "bias_stages": (0, 2),
-        "polynomial": (0, 16),
         "early": (0, c.keys // 4),
     }
     if reason := c.why_not_within(bounds):
         return reason
-    if c.keys % (64 if features.fp8 else 16):
-        return f"{c.keys} keys are not a multiple of {64 if features.fp8 else 16}"
+    if c.keys % (32 if features.fp8 else 16):
+        return f"{c.keys} keys are not a multiple of {32 if features.fp8 else 16}"
     if math.gcd(a.k_group, a.v_group) % c.pack:
         return f"{c.pack} heads do not share one head of K and of V"
     if c.items(a) >= 1 << 30:

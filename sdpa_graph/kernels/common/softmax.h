@@ -40,12 +40,12 @@ template <class Layout, int kGainLog2 = 0> class OnlineSoftmax {
       rescale[l] = fast_exp2((max[l] - reference[l]) * to_log2);
       sum[l] *= rescale[l];
       max[l] = top;
-      shift[l] = ScoreFunction::kFolded ? fmaf(reference[l], to_log2, -kGainLog2) : reference[l];
-      huge |= ScoreFunction::kFolded && fabsf(shift[l]) > 2048.f;
+      shift[l] = kFolded ? fmaf(reference[l], to_log2, -kGainLog2) : reference[l];
+      huge |= kFolded && fabsf(shift[l]) > 2048.f;
     }
     may_lag = !wave_any(huge || empty);
     // Folding leaves the rounding error of a huge shift in the exponent, so those rows subtract first.
-    if (ScoreFunction::kFolded && !may_lag && wave_any(huge)) {
+    if (kFolded && !may_lag && wave_any(huge)) {
       for_each_score<Layout>([&](int l, int, int i) { s[i] -= reference[l]; });
 #pragma unroll
       for (int l = 0; l < kLines; ++l) shift[l] = -kGainLog2;
@@ -63,9 +63,12 @@ template <class Layout, int kGainLog2 = 0> class OnlineSoftmax {
   DEVICE RowTotal total(int line, float unit) const { return {max[line] * unit, Layout::sum_across(sum[line])}; }
 
  protected:
+  // Whether one multiply-add scales and shifts a score. That loses a few bits, which fp32 cannot spare.
+  static constexpr bool kFolded = !kSame<Features::Element, float>;
+
   DEVICE float probability(float score, int line, float unit) const {
-    if (ScoreFunction::kFolded) return fast_exp2(fmaf(score, unit * kLog2e, -shift[line]));
-    return fast_exp2(kGainLog2 ? fmaf(score - shift[line], kLog2e, kGainLog2) : (score - shift[line]) * kLog2e);
+    if (kFolded) return fast_exp2(fmaf(score, unit * kLog2e, -shift[line]));
+    return fast_exp2(fmaf(score - shift[line], kLog2e, kGainLog2));
   }
 
   float max[kLines], sum[kLines], shift[kLines];

@@ -53,8 +53,6 @@ class Consumer {
     Place<Layout> place = place_of(at);
     if (!opened || Cfg::kManyHeads) dropout = Dropout<Layout>(a, place);
     opened = true;
-    float shifts[Layout::kPerLine], deltas[Layout::kPerLine];
-    if (Cfg::kOwnsKeys && (Cfg::kFences & 4)) RowValues::read(shifts, RowValues::offset(w_ring));
     await_products<kNeedsDs>(s);
     if (last && !Cfg::kFusedDq) x_ring.release();
 
@@ -62,7 +60,8 @@ class Consumer {
     copy(products, s);
     BackwardBias::apply(function, s, work.sequence, place, bias_ring, warpgroup);
     mask(s, place, at);
-    if (Cfg::kOwnsKeys && !(Cfg::kFences & 4)) RowValues::read(shifts, RowValues::offset(w_ring));
+    float shifts[Layout::kPerLine], deltas[Layout::kPerLine];
+    if (Cfg::kOwnsKeys) RowValues::read(shifts, RowValues::offset(w_ring));
     to_probabilities<Layout>(s, function.unit(), [&](int l, int e) { return Cfg::kOwnsKeys ? shifts[e] : own_shifts[l]; });
     copy(kept, s);
     dropout.apply(a, kept, place);
@@ -137,7 +136,6 @@ class Consumer {
     Tile<kResident> own = Tile<kResident>{ds_ring.address()}.from_row(warpgroup * kWarpgroupRows);
 #pragma unroll
     for (int i = 0; i < kStream / 16; ++i) ptx::store_matrices<false>(operand_address(own, i), ds + 4 * i);
-    if (!(Cfg::kFences & 2)) ptx::fence_async_shared();
     ds_ring.mark_full();
   }
 
@@ -146,7 +144,7 @@ class Consumer {
     auto k = Tile<kResident>{x_ring.address()}.from_byte(dq_sender.piece.first_column() * sizeof(Element));
     ds_ring.wait_full();
     ds_ring.advance();
-    if (Cfg::kFences & 2) ptx::fence_async_shared();
+    ptx::fence_async_shared();  // here it costs less than where dS is written, since products are running
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kResident / 16; ++i) ptx::Wgmma<Element, 2 * N>::template run<true, true>(dq, ds.down(i), k.down(i), i > 0);

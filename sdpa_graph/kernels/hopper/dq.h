@@ -124,7 +124,6 @@ class DqSender {
 
  private:
   DEVICE void hand_over() {
-    if (!(Cfg::kFences & 1)) ptx::fence_async_shared();
     outbox.mark_full();
     outbox.advance();
   }
@@ -158,7 +157,7 @@ DEVICE void run_dq_agent(const BackwardParams& p, int warpgroup) {
         arrival.advance();
       }
       outbox.wait_full();
-      if (Cfg::kFences & 1) ptx::fence_async_shared();
+      ptx::fence_async_shared();  // for the consumers, whom it would hold up
       if (!turn.last && ptx::elect()) {
         if (Cfg::kOrdered && turn.place == 0) ptx::bulk_store(sum, outbox.address(), piece.bytes());
         else ptx::bulk_add_floats(sum, outbox.address(), piece.bytes());

@@ -2,8 +2,8 @@
 //
 // A block stays on its multiprocessor and takes items in turn: 64 rows of Q for each consumer warpgroup, against a run
 // of key tiles. O and the softmax's state stay in registers. A step starts Q K^T for one tile together with P V for
-// the tile before, and does the softmax while they run. The steps do not stop between items: an item's first Q K^T goes
-// with the last P V of the one before, whose output is then stored in place of a rescaling.
+// the tile before, and then turns the scores into the next P. The steps do not stop between items: an item's first
+// Q K^T goes with the last P V of the one before, whose output is then stored.
 #pragma once
 
 #include "hopper/forward_producer.h"
@@ -20,25 +20,21 @@ class Consumer {
 
  public:
   DEVICE Consumer(const ForwardParams& params, int index)
-      : p(params), a(params.attention), warpgroup(index), turns(index), exp_turns(index), q_ring(index), function(a) {}
+      : p(params), a(params.attention), slot(index), turns(index), q_ring(index), function(a) {}
 
   DEVICE void run() {
     next = mailbox.receive(a);
-    if (next.exists()) {
+    while (next.exists()) {
       step<true, false>();
       while (true) {
-        while (work.advance(a)) step<false, true>();
-        if (!next.exists()) break;
+        while (work.advance(a) && !sees_no_more()) step<false, true>();
+        if (work.tiles > 0 || !next.exists()) break;
         step<true, true>();
       }
-      turns.take();
-      start_pv();
-      turns.pass();
-      Rows rows = close_rows();
-      finish_pv();
-      store(rows);
+      finish();
+      if (!Cfg::kSkips) break;
     }
-    turns.finish(), exp_turns.finish();
+    turns.finish();
     if (Features::kFp8 && !Cfg::kSplit) {
       wait_for_previous_kernel();
       raise_amax(p.rows.amax_s, amax_s), raise_amax(p.rows.amax_o, amax_o);
@@ -66,50 +62,56 @@ class Consumer {
     turns.pass();
 
     // Whatever needs no scores is done while the products run.
-    if (kDrains) await_products<1>(o, probabilities), v_ring.release(), store(finished);
+    if (kDrains) finish_pv<1>(), store(finished);
     else if (kCloses) finished = close_rows();
-    if (kOpens) work = next;
-    if (work.tiles == 1) next = mailbox.receive(a);
-    Place<Layout> place = place_of(work);
+    if (kOpens) work = next, slot = next_slot(slot);
+    Place<Layout> place = place_of_tile();
     if (kOpens) softmax.reset(), dropout = Dropout<Layout>(a, place);
+    if (work.tiles == 1) next = mailbox.receive(a);
     await_products<kFollows && !kDrains>(s);
     k_ring.release();
     if (!kHoldsQ && work.tiles == 1) q_ring.release();
 
-    if (Features::kScoreMod) exp_turns.take();
-    ForwardBias::apply(function, s, work.sequence, place, bias_ring, warpgroup);
+    ForwardBias::apply(function, s, work.sequence, place, bias_ring, slot);
     Band band(a, work.sequence);
-    int query = first_query(work);
-    if (band.cuts({query, query + kQueries}, {work.key, work.key + Cfg::kKeys})) band.apply(s, place);
+    if (band.cuts(queries(), {work.key, work.key + Cfg::kKeys})) band.apply(s, place);
 
     o_is_live = !kOpens;
     if (kOpens) {
       softmax.template move_max<true>(s, function.unit());
       if (kCloses && !kDrains) finish_pv(), store(finished);
-      if (!Features::kScoreMod) exp_turns.take(), pin(s);
-      softmax.template exponentiate<true>(s, function.unit());
-      keep(s, place);
-      if (Cfg::kExpTurns) ptx::split_block();
-      exp_turns.pass();
-      return;
-    }
-    Scores<Layout> p;
-    if (Cfg::kEarly == 0) finish_pv();
-    if (!Features::kScoreMod) exp_turns.take(), pin(s);
-    softmax.template attempt<Cfg::kEarly>(p, s, function.unit(), [&] {
-      if (Cfg::kEarly) v_ring.hold_order(), finish_pv();
-    }, [&] { if (Cfg::kExpTurns > 1) ptx::split_block(), exp_turns.pass(); });
-    keep(p, place);
-    if (softmax.accept()) {
-      if (Cfg::kExpTurns == 1) exp_turns.pass();
-      return;
-    }
-    if (Cfg::kExpTurns == 1) exp_turns.pass();
-    softmax.move_max(s, function.unit());
+    } else {
+      Scores<Layout> p;
+      softmax.template attempt<Cfg::kEarly>(p, s, function.unit(), [&] {
+        if (Cfg::kEarly) v_ring.hold_order();
+        finish_pv();
+      });
+      keep(p, place);
+      if (softmax.accept()) return;
+      place = place_of_tile();  // afresh, or dropout's choices would be saved for this rare path
+      softmax.move_max(s, function.unit());
 #pragma unroll
-    for (int i = 0; i < Features::kDimV / 2; ++i) o[i] *= softmax.rescale[i / 2 % 2];
-    softmax.exponentiate(s, function.unit());
+      for (int i = 0; i < Features::kDimV / 2; ++i) o[i] *= softmax.rescale[i / 2 % 2];
+    }
+    softmax.template exponentiate<kOpens>(s, function.unit());
     keep(s, place);
+  }
+
+  DEVICE bool sees_no_more() const { return Cfg::kSkips && work.key >= Band(a, work.sequence).keys(queries()).end; }
+
+  // Ends an item with no step to follow, and lets any tiles that are left for the other warpgroups go by.
+  DEVICE void finish() {
+    bool early = Cfg::kSkips && work.tiles > 0;
+    if (early) turns.take();
+    start_pv();
+    if (early) turns.pass(), k_ring.skip();
+    if (early && !kHoldsQ) q_ring.release();
+    Rows rows = close_rows();
+    finish_pv();
+    store(rows);
+    if (!early) return;
+    while (v_ring.skip(), bias_ring.skip(), work.advance(a)) turns.take(), turns.pass(), k_ring.skip();
+    next = mailbox.receive(a);
   }
 
   // Leaves P for the next step's product with V.
@@ -130,29 +132,29 @@ class Consumer {
     accumulate_product<Element>(o, probabilities, Tile<Features::kFp8 ? Features::kDimV : Cfg::kKeys>{v_ring.address()}, o_is_live);
   }
 
-  DEVICE void finish_pv() {
-    await_products<0>(o, probabilities);
+  template <int kPending = 0> DEVICE void finish_pv() {
+    await_products<kPending>(o, probabilities);
     v_ring.release();
   }
 
-  DEVICE int first_query(const Work& w) const { return w.query + warpgroup * kQueries; }
+  DEVICE Range queries() const { return {work.query + slot * kQueries, work.query + (slot + 1) * kQueries}; }
 
-  DEVICE Place<Layout> place_of(const Work& w) const {
-    Place<Layout> place{w.sequence.batch};
+  DEVICE Place<Layout> place_of_tile() const {
+    Place<Layout> place{work.sequence.batch};
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
       int row = Layout::row(l);
-      place.head[l] = w.head + row % Cfg::kPack;
+      place.head[l] = work.head + row % Cfg::kPack;
       // A pack that does not divide 64 leaves rows over, which count as padding.
-      place.line[l] = kWarpgroupRows % Cfg::kPack && row >= kQueries * Cfg::kPack ? a.seq_q : first_query(w) + row / Cfg::kPack;
+      place.line[l] = kWarpgroupRows % Cfg::kPack && row >= kQueries * Cfg::kPack ? a.seq_q : queries().begin + row / Cfg::kPack;
     }
-    place.first = w.key + Layout::first_column();
+    place.first = work.key + Layout::first_column();
     return place;
   }
 
   // Everything about the end of `work` that need not wait for its last product.
   DEVICE Rows close_rows() {
-    Place<Layout> place = place_of(work);
+    Place<Layout> place = place_of_tile();
     Rows rows;
     Output* first = Cfg::kSplit ? nullptr : row_of<Output>(p.o, place.batch, work.head, 0);
 #pragma unroll
@@ -192,9 +194,8 @@ class Consumer {
 
   const ForwardParams& p;
   const AttentionArgs& a;
-  int warpgroup;
+  int slot;  // which of the item's rows are this warpgroup's
   Turns<Cfg::kWarpgroups, Cfg::kPingpong> turns;
-  Turns<Cfg::kWarpgroups, (Cfg::kExpTurns > 0), true> exp_turns;
   WorkMailbox mailbox;
   QRing q_ring;
   KRing k_ring;

@@ -8,9 +8,14 @@ constexpr int kTransposingWarps = 2;
 
 template <int kPanels, bool kPaged, class Ring>
 DEVICE void load_keys(Ring& ring, const MappedArg& tensor, const PagesArg& pages, const Work& work, int head) {
-  auto eviction = Cfg::kReadOnce ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-  if constexpr (kPaged) load_paged_tile<Cfg::kKeys, kPanels>(ring, tensor, pages, work.sequence, head, work.key, eviction);
-  else load_tile<Cfg::kKeys, kPanels>(ring, RowSource(tensor, work.sequence.batch, head, work.sequence.len_kv), work.key, eviction);
+  auto eviction = Cfg::kReadOnce ? ptx::Eviction::kUnchanged : ptx::Eviction::kNormal;
+  if constexpr (kPaged) {
+    load_paged_tile<Cfg::kKeys, kPanels>(ring, tensor, pages, work.sequence, head, work.key, eviction);
+  } else {
+    RowSource source(tensor, work.sequence.batch, head, work.sequence.len_kv);
+    if (Cfg::kPrefetches && ptx::elect()) source.prefetch<kPanels>(work.key);
+    load_tile<Cfg::kKeys, kPanels>(ring, source, work.key, eviction);
+  }
   ring.advance();
 }
 
@@ -21,20 +26,21 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
   WorkMailbox mailbox;
   KRing k_ring;
   QRing q_ring;
-  while (true) {
+  for (bool swapped = true;; swapped = !swapped) {
     Work work = work_of(p, schedule.next());
     mailbox.send(work);
     if (!work.exists()) return;
     int head = work.head / a.k_group;
     RowSource q(p.q, work.sequence.batch, work.head, work.sequence.len_q);
-    if (Cfg::kPrefetchQ && ptx::elect())
+    if (ptx::elect())
       for (int w = 0; w < Cfg::kWarpgroups; ++w) q.prefetch<kPanelsQK>(work.query + w * kQueries);
     load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);
     for (int w = 0; w < Cfg::kWarpgroups; ++w) {
       QRing ring = q_ring.of_copy(w);
       ring.wait_empty();
       ring.expect(kQueries * Cfg::kPack * kPanelsQK * kPanelBytes);
-      if (ptx::elect()) q.load<kPanelsQK>(Tile<kWarpgroupRows>{ring.address()}, work.query + w * kQueries, ring.full(), ptx::Eviction::kFirst);
+      int query = work.query + (swapped ? next_slot(w) : w) * kQueries;
+      if (ptx::elect()) q.load<kPanelsQK>(Tile<kWarpgroupRows>{ring.address()}, query, ring.full(), ptx::Eviction::kFirst);
     }
     q_ring.advance();
     while (work.advance(a)) load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);

@@ -14,12 +14,16 @@ constexpr int kItemQueries = Cfg::kCluster * kBlockQueries;
 constexpr int kPanelsQK = panels_of(Features::kDimQk), kPanelsV = panels_of(Features::kDimV);
 constexpr int kConsumerWarps = 4 * Cfg::kWarpgroups;
 
+// On the diagonal, later rows see more tiles. Warpgroups that take no turns even that out by swapping rows each item.
+DEVICE int next_slot(int slot) { return Cfg::kSkips && !Cfg::kPingpong ? Cfg::kWarpgroups - 1 - slot : slot; }
+
 struct QuerySide {
   static DEVICE int tiles(const Sequence& s) { return ceil_div(s.len_q, kItemQueries); }
   static DEVICE int cost(const Sequence& s) { return s.len_kv; }
 };
 
-// One block's queries, and the key tiles that it walks: from `key` downwards, so that the cut ones come first.
+// One block's queries, and the key tiles that it walks: from `key` upwards. The first, which sets the softmax's
+// reference, is then a whole one where the diagonal cuts the last.
 struct alignas(16) Work {
   Sequence sequence;
   int head, query, key, tiles, split;
@@ -30,7 +34,7 @@ struct alignas(16) Work {
   // Moves to the next tile, if there is one.
   DEVICE bool advance(const AttentionArgs& a) {
     if (--tiles == 0) return false;
-    do key -= Cfg::kKeys;
+    do key += Cfg::kKeys;
     while (!keeps(a, key));
     return true;
   }
@@ -51,10 +55,10 @@ DEVICE Work work_of(const ForwardParams& p, const Item& item) {
   int origin = keys.begin / kAlignment * kAlignment, tiles = keys.empty() ? 0 : ceil_div(keys.end - origin, Cfg::kKeys);
   int share = tiles / splits, extra = tiles % splits;
   int begin = work.split * share + lesser(work.split, extra), end = begin + share + (work.split < extra);
-  work.key = origin + (end - 1) * Cfg::kKeys, work.tiles = end - begin;
+  work.key = origin + begin * Cfg::kKeys, work.tiles = end - begin;
   if (Features::kBlockMask) {
     work.tiles = 0;
-    for (int key = origin + begin * Cfg::kKeys; key < origin + end * Cfg::kKeys; key += Cfg::kKeys)
+    for (int key = origin + (end - 1) * Cfg::kKeys; key >= origin + begin * Cfg::kKeys; key -= Cfg::kKeys)
       if (work.keeps(a, key)) work.key = key, ++work.tiles;
   }
   // Queries that see nothing walk one tile past the last key, which is all zeros and all masked.

@@ -75,6 +75,9 @@ template <class Region, int kBlocks = 1> class Ring {
     }
     advance();
   }
+  DEVICE void skip() {
+    if (Region::kStages > 0) wait_full(), release();
+  }
 
  private:
   DEVICE u32 barrier(int i, int side) const { return shared_at(Region::kBarriers + (first + i) * 16 + side * 8); }
@@ -109,30 +112,25 @@ template <class Region, class Message> class Mailbox : public Ring<Region> {
   }
 };
 
-// Has the consumer warpgroups use a unit in rotation, so that one's products run while another does its arithmetic.
-// With kByWarp, each set of warps that share a scheduler has a rotation of its own.
-template <int kWarpgroups, bool kEnabled, bool kByWarp = false> class Turns {
+// Has the consumer warpgroups issue their products in rotation, so that one's run while another does its arithmetic.
+template <int kWarpgroups, bool kEnabled> class Turns {
  public:
-  DEVICE explicit Turns(int warpgroup) : own(barrier_of(warpgroup)), next(barrier_of((warpgroup + 1) % kWarpgroups)) {
+  DEVICE explicit Turns(int warpgroup) : own(1 + warpgroup), next(1 + (warpgroup + 1) % kWarpgroups) {
     if (warpgroup == kWarpgroups - 1) pass();
   }
   DEVICE void take() const {
-    if (kOn) ptx::barrier_sync(own, kThreads);
-    if (kOn && kByWarp) ptx::split_block();
+    if (kOn) ptx::barrier_sync(own, 2 * kWarpgroupThreads);
   }
   DEVICE void pass() const {
-    if (kOn) ptx::barrier_arrive(next, kThreads);
+    if (kOn) ptx::barrier_arrive(next, 2 * kWarpgroupThreads);
   }
   // Absorbs the last pass, so that the block leaves no barrier half full.
   DEVICE void finish() const {
-    if (own == barrier_of(0)) take();
+    if (own == 1) take();
   }
 
  private:
   static constexpr bool kOn = kEnabled && kWarpgroups > 1;
-  static constexpr int kThreads = 2 * (kByWarp ? kWaveSize : kWarpgroupThreads);
-  static DEVICE int barrier_of(int warpgroup) { return kByWarp ? (4 + 4 * warpgroup + warp_index() % 4) % 16 : 1 + warpgroup; }
-
   int own, next;
 };
 

@@ -6,16 +6,6 @@
 
 #include "common/softmax.h"
 
-// 2^(254 t - 127) for t clamped to [0, 1], by a cubic on the FMA units, to 1e-4. It is exactly 0 at t = 0.
-DEVICE float exp2_by_polynomial(float t) {
-  constexpr float kRounder = 12582912.f - 127;  // adding 1.5 * 2^23 leaves a rounded integer in the low bits
-  t = fminf(fmaxf(t, 0.f), 1.f);
-  float rounded = fmaf(t, 254.f, kRounder);
-  float fraction = fmaf(t, 254.f, kRounder - rounded);
-  float power = fmaf(fmaf(fmaf(0.05500893f, fraction, 0.24221096f), fraction, 0.69328293f), fraction, 1.f);
-  return bit_cast<float>(bit_cast<u32>(power) + (bit_cast<u32>(rounded) << 23));
-}
-
 template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   using Base = OnlineSoftmax<Layout, kGainLog2>;
   static constexpr int kLines = Layout::kLines;
@@ -24,15 +14,12 @@ template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineS
 
  public:
   // Fills `p` from `s`, and calls midway() after kEarly scores of each line. Then `accept` must follow.
-  template <int kEarly, class Midway, class Late> DEVICE void attempt(Scores<Layout>& p, const Scores<Layout>& s, float unit, Midway midway, Late late) {
+  template <int kEarly, class Midway> DEVICE void attempt(Scores<Layout>& p, const Scores<Layout>& s, float unit, Midway midway) {
     float group[kLines] = {};
     for_each_score<Layout>([&](int l, int e, int i) {
       if (e == kEarly && l == 0) midway();
-      if (e == Layout::kPerLine - 4 * (Cfg::kExpTurns - 1) && l == 0) late();
-      if (Cfg::kPolynomial && ScoreFunction::kFolded && e % greater(Cfg::kPolynomial, 1) == 1)
-        p[i] = exp2_by_polynomial(fmaf(s[i], unit * kLog2e / 254, (127 - this->shift[l]) / 254));
-      else p[i] = this->probability(s[i], l, unit);
-      if (e < kEarly || Cfg::kExpTurns > 1) ptx::pin(p[i]);
+      p[i] = this->probability(s[i], l, unit);
+      if (e < kEarly) ptx::pin(p[i]);
       if (e == 0) tried_sum[l] = this->sum[l], tried_peak[l] = Features::kExactMax ? bit_cast<int>(peak[l]) : 0;
       group[l] = e % kGroup ? group[l] + p[i] : p[i];
       if (e % kGroup == kGroup - 1) tried_sum[l] += group[l];

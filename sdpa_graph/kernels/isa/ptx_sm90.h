@@ -67,7 +67,7 @@ DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;"
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // What `createpolicy.fractional` gives for a fraction of 1.
-enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48 };
+enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48, kUnchanged = 0x10f0ull << 48 };
 
 // A box's first element, innermost axis first.
 struct Corner { int at[5]; };
@@ -118,11 +118,6 @@ template <int kPending> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wa
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
-
-// A branch that is never taken. ptxas moves no barrier across it.
-DEVICE void split_block() {
-  asm volatile("{ .reg .pred p; .reg .b32 t; again: mov.u32 t, %%clock; setp.eq.u32 p, t, %0; @p bra again; }" :: "n"(0) : "memory");
-}
 
 // Keeps the compiler from moving uses of a register across the asynchronous instruction that owns it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }

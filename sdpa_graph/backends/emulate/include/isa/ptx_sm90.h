@@ -36,7 +36,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier,
 DEVICE void fence_async_shared() { emu::fence_async_shared(); }
 DEVICE void fence_async_global() {}
 
-enum class Eviction : u64 { kNormal, kFirst, kLast };
+enum class Eviction : u64 { kNormal, kFirst, kLast, kUnchanged };
 struct Corner { int at[5]; };
 
 DEVICE void prefetch_map(const TensorMap& map) { emu::check_map(map); }
@@ -64,7 +64,6 @@ template <int kPending> DEVICE void bulk_wait() { emu::bulk_wait(kPending, false
 DEVICE void wgmma_fence() { emu::wgmma_fence(); }
 DEVICE void wgmma_commit() { emu::wgmma_commit(); }
 template <int kPending> DEVICE void wgmma_wait() { emu::wgmma_wait(kPending); }
-DEVICE void split_block() {}
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
 
