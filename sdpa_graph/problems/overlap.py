@@ -30,7 +30,7 @@ def _phantom(footprint: Footprint, offset: int) -> np.ndarray[Any, Any]:
     interface = {
         "version": 3,
         "data": (2**60 + offset, True),
-        "typestr": f"|V{footprint.itemsize}",
+        "typestr": f"<u{footprint.itemsize}",  # for a void type, NumPy 2.1 reads the memory
         "shape": tuple(size for _, size in footprint.axes),
         "strides": tuple(stride * footprint.itemsize for stride, _ in footprint.axes),
     }
