@@ -1,5 +1,6 @@
 """What one block of a kernel needs and does: from that follow its legality, its modelled time and its source."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -16,21 +17,20 @@ NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"
 
 Choices = Mapping[str, int | bool | DataType]
 
-# What each kind of work adds to a multiprocessor's time, as rates for one cycle. They are fitted, to about 5%, to a
-# hundred timings of attention tilings on an H100. For other chips, and for fp32, they are guesses.
+# What each kind of work adds to a multiprocessor's time, as rates for one cycle. They are fitted, to about 5%, to
+# 140 timings of attention tilings on an H100. For other chips, and for fp32, they are guesses.
 _CYCLES_PER_US = 1700
 _MATRIX_FLOPS = {2: 2400, 4: 256}  # by the factors' size
-_SHARED_BYTES = 600
-_SHARED_PEAK_BYTES = 128
-_GLOBAL_BYTES = 320  # from the L2 cache
+_SHARED_BYTES = 180
+_GLOBAL_BYTES = 400  # from the L2 cache
 _ATOMIC_BYTES = {4: 50, 1: 25}  # by the floats that a lane adds at once
 _VECTOR_OPERATIONS = 75
 _BARRIER_CYCLES = 300
-_START_CYCLES = 2000  # a block's first loads and last stores
+_START_CYCLES = 1500  # a block's first loads and last stores
 _UNIFORM_REGISTERS = 224  # an estimate up to this fits 256
 _OTHER_REGISTERS = {"nvidia": 32, "amd": 48}  # for addresses, counters and factors; fitted to the compilers' counts
 # So many registers too few double the time. NVIDIA's compiler recomputes values before it spills any in a loop.
-_SPILLS_TO_DOUBLE = {"nvidia": 32, "amd": 4}
+_SPILLS_TO_DOUBLE = {"nvidia": 128, "amd": 4}
 
 
 @dataclass
@@ -102,19 +102,17 @@ class Block:
         """A multiprocessor's time for one step of one block, with `resident` at work.
 
         Barriers keep a block's waves in step, so only another block's products can hide its arithmetic and its waits.
+        Shared memory works alongside, and starts to matter as it nears the rest.
         """
-        arithmetic = (
-            self.flops / _MATRIX_FLOPS[self.atom.itemsize] + self.vector_operations / _VECTOR_OPERATIONS / resident**2
-        )
-        moves = self.shared_traffic / _SHARED_BYTES + self.global_traffic / _GLOBAL_BYTES
-        waits = (
-            self.atomic_traffic / _ATOMIC_BYTES[self.arch.atomic_floats] + self.barriers * _BARRIER_CYCLES / resident
-        )
+        products = self.flops / _MATRIX_FLOPS[self.atom.itemsize]
+        arithmetic = products + self.vector_operations / _VECTOR_OPERATIONS / resident**2
+        moves = self.global_traffic / _GLOBAL_BYTES + self.atomic_traffic / _ATOMIC_BYTES[self.arch.atomic_floats]
+        waits = self.barriers * _BARRIER_CYCLES / resident
         used = min(1.0, self.waves * resident / SIMDS)
         spilling = 1 + max(0, self.registers - self.register_budget(resident)) / _SPILLS_TO_DOUBLE[self.arch.vendor]
         if self.arch.thread_registers > 256 and self.registers > _UNIFORM_REGISTERS:
             spilling *= 1.15
-        return max(arithmetic / used + moves + waits, self.shared_traffic / _SHARED_PEAK_BYTES) * spilling
+        return math.hypot(arithmetic / used + moves + waits, self.shared_traffic / _SHARED_BYTES) * spilling
 
     def time_us(self, blocks: int, steps: float, target: Target) -> float:
         """For `blocks` that take `steps` each."""
