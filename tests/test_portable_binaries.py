@@ -52,7 +52,7 @@ def disassembly(binary, chip, folder):
 
 def main_kernels(chip, backward, d, request):
     """One of the variants, which the chips and the head dims take in turn, or with --everywhere all of them."""
-    turn = ([*AMD, *NVIDIA].index(chip) + d // 64 + backward) % len(VARIANTS)
+    turn = (list(ARCHITECTURES).index(chip) + d // 64 + backward) % len(VARIANTS)
     for dtype, causal in VARIANTS if request.config.getoption("--everywhere") else [VARIANTS[turn]]:
         launches = portable_plan(declare(chip, backward, d=d, dtype=dtype, use_causal_mask=causal)).launches
         (kernel,) = (x.kernel for x in launches if x.kernel.name.startswith(("portable_fwd", "portable_bwd")))
@@ -74,6 +74,14 @@ def test_nvidia_main_kernels(chip, backward, request, tmp_path):
     for binary, _ in main_kernels(chip, backward, 128, request):
         text = disassembly(binary, chip, tmp_path)
         assert all(name in text for name in ("HMMA.16816.F32", "LDSM", "LDGSTS"))
+
+
+@pytest.mark.parametrize("chip", [chip for chip in ARCHITECTURES if chip not in (*AMD, *NVIDIA)])
+def test_close_relatives(chip, request):
+    for backward in (False, True):
+        for binary, _ in main_kernels(chip, backward, 128, request):
+            assert binary.startswith(b"\x7fELF")
+            assert chip.startswith("sm_") or resources_of(binary).scratch_bytes == 0
 
 
 def features(backward):
