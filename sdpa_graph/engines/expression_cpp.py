@@ -22,10 +22,10 @@ def function_source(
     precise: bool = False,
     stored_as: DataType = DataType.FLOAT,
 ) -> str:
-    """Defines `template <class Inputs> DEVICE float NAME(const Inputs& in, float x0, float x1)`.
+    """Defines `template <class Inputs> DEVICE float NAME(const Inputs& in, float x0, float x1, float scale = 1)`.
 
-    x0 and x1 are the arguments. `in` does all addressing: `operands[n]` is `in.template load<T>(n)`, or if it has one
-    element `in.scalar(n)` (a float) or `in.integer(n)` (an i64), and a coordinate is `in.index(axis)`.
+    The arguments are x0 * scale and x1. `in` does all addressing: `operands[n]` is `in.template load<T>(n)`, or if it
+    has one element `in.scalar(n)` (a float) or `in.integer(n)` (an i64), and a coordinate is `in.index(axis)`.
 
     Unless `precise`, what depends on an argument takes each op's cheap form, which suits scores of 16-bit inputs.
     With `stored_as`, the function returns that type in place of float, so that an integer result stays exact.
@@ -35,7 +35,7 @@ def function_source(
         varies.append(isinstance(step, Argument) or any(varies[n] for n in inputs_of(step)))
         match step:
             case Argument():
-                value = f"x{step.position}"
+                value = "x1" if step.position else "x0 * scale"
             case Load():
                 value = _load(step.operand, operands.index(step.operand), dtype)
             case Index():
@@ -50,11 +50,16 @@ def function_source(
                     f"v{n}" if steps[n].type == wanted else f"{_VALUE_TYPES[wanted]}(v{n})"
                     for n, wanted in zip(step.inputs, input_types, strict=True)
                 ]
-                value = (op.cheap_cpp if op.cheap_cpp and varies[-1] and not precise else op.cpp).format(*inputs)
+                form = op.cheap_cpp if op.cheap_cpp and varies[-1] and not precise else op.cpp
+                if step.op in ("mul", "div") and steps[step.inputs[0]].step == Argument() and not precise:
+                    value = f"x0 * ({form.format('scale', inputs[1])})"  # with a scalar, one product for each score
+                else:
+                    value = form.format(*inputs)
         lines.append(f"  const {_VALUE_TYPES[dtype]} v{position} = {value};\n")
     return (
         '#include "common/pointwise.h"\nnamespace pointwise {\n'
-        f"template <class Inputs> DEVICE {CPP_TYPES[stored_as]} {name}(const Inputs& in, float x0, float x1) {{\n"
+        f"template <class Inputs>\n"
+        f"DEVICE {CPP_TYPES[stored_as]} {name}(const Inputs& in, float x0, float x1, float scale = 1.f) {{\n"
         f"{''.join(lines)}  return convert<{_VALUE_TYPES[stored_as]}>(v{len(steps) - 1});\n}}\n"
         f"}}  // namespace pointwise\nusing pointwise::{name};\n"
     )

@@ -40,6 +40,7 @@ class Features:
     sink: bool
     score_mod: bool
     captured: int
+    captured_tensors: bool  # some of those are more than scalars
     random_dropout: bool
     mask_dropout: bool
     dropout_element: DataType
@@ -118,6 +119,7 @@ def _features_of(problem: Forward | Backward) -> Features:
         sink=a.sink is not None,
         score_mod=a.score_mod is not None,
         captured=len(captured),
+        captured_tensors=any(max(x.dim) > 1 for x in captured),
         random_dropout=isinstance(a.dropout, RandomDropout),
         mask_dropout=isinstance(a.dropout, MaskDropout),
         dropout_element=a.dropout.mask.dtype if isinstance(a.dropout, MaskDropout) else DataType.FLOAT,

@@ -21,7 +21,7 @@ from sdpa_graph.engines.hopper.backward_config import (
     why_not_config,
 )
 from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
-from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg
+from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg, sorted_rounds
 from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, I64, Address, Map, Ptr, Struct
@@ -79,7 +79,7 @@ def _kernels(
         "many_heads": many_heads,
         "parts": parts,
         "pingpong": config.pingpong,
-        "cluster": 1,
+        "prefetches": config.prefetches,
         "dynamic": _is_dynamic(one, features),
         "paired": features.right_bound and not _is_dynamic(one, features),
         "items_wait": one.ordered,
@@ -117,7 +117,13 @@ def _schedule(a: Attention, config: BackwardConfig, one: Pass, workers: int, cou
         column_bytes = heads * streamed * (a.dim_qk + a.dim_v) * 2 * (1 + one.fused_dq)
         group = min(max(L2_BUDGET_BYTES // column_bytes, 1), last_group)
     group = config.group or group
-    return ScheduleArg(counter=counter, columns=columns, group=group, last_group=max(group, last_group))
+    return ScheduleArg(
+        counter=counter,
+        columns=columns,
+        group=group,
+        last_group=max(group, last_group),
+        sorted_rounds=sorted_rounds(a.batch * columns, tiles, workers),
+    )
 
 
 def _dq_tiles(problem: Backward, stream: int) -> int:

@@ -59,6 +59,8 @@ def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:
         scores = RESIDENT * one.stream
         step = scores * (2.5 * width / cost.FLOPS_PER_CYCLE + 0.5 / cost.EXPS_PER_CYCLE)
         heads, parts = (c.heads_per_item(a), c.token_parts) if one.owns_keys else (1, 1)
+        if one.ordered:  # waiting for turns, which several heads to an item mostly hide
+            step *= 1.07 if heads == 1 else 1.02
         resident, met = (a.seq_kv, cost.queries_seeing) if one.owns_keys else (a.seq_q, cost.keys_seen)
         tiles = [
             ceil_div(met(a, token, RESIDENT), one.stream * parts) for token in cost.sampled_tiles(resident, RESIDENT)

@@ -13,7 +13,7 @@ from sdpa_graph.engines.features import AttentionArgs, Features, attention_args,
 from sdpa_graph.engines.hopper import forward_choice
 from sdpa_graph.engines.hopper.forward_config import ForwardConfig, shared_memory, why_not_config
 from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
-from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg
+from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg, sorted_rounds
 from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, Address, Map, Struct
@@ -46,10 +46,10 @@ def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kern
         "output": output,
         "staged_bias": features.bias_element if config.bias_stages else features.element,
         "split": config.splits > 1,
-        "paired": features.right_bound and not features.lengths and not config.dynamic,
+        "paired": features.right_bound and not config.dynamic,
         "items_wait": False,
         "follows_clear": True,
-        "skips": features.right_bound and config.item_queries > config.keys and config.skipping,
+        "skips": config.skips(features),
     }
     definitions = (
         features.source()
@@ -62,7 +62,7 @@ def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kern
 
 
 def _mapped_keys(a: Attention, tensor: Operand, paged: bool, config: ForwardConfig) -> MappedArg:
-    rows = math.gcd(tensor.dim[2], config.keys) if paged else config.keys // config.cluster
+    rows = math.gcd(tensor.dim[2], config.keys) if paged else config.keys
     return mapped_rows(tensor, a.lengths is not None, rows)
 
 
@@ -75,7 +75,14 @@ def _schedule(a: Attention, config: ForwardConfig, workers: int, counter: Addres
         column_bytes = a.seq_kv * (a.dim_qk + a.dim_v) * a.q.itemsize * config.pack // a.k_group
         group, last_group = max(L2_BUDGET_BYTES // max(column_bytes, 1), 1), ceil_div(2 * workers, tiles)
         group = min(group, last_group)
-    return ScheduleArg(counter=counter, columns=columns, group=group, last_group=last_group, batch_first=shares_bias)
+    return ScheduleArg(
+        counter=counter,
+        columns=columns,
+        group=group,
+        last_group=last_group,
+        sorted_rounds=1 if config.prefetches & 4 else sorted_rounds(a.batch * columns, tiles, workers),
+        batch_first=shares_bias,
+    )
 
 
 class ForwardFamily(Family[Forward, ForwardConfig]):
@@ -96,18 +103,21 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
     def estimate_us(self, problem: Forward, config: ForwardConfig, target: Target) -> float:
         return forward_choice.estimate_us(problem, config, target)
 
+    def defers(self, problem: Forward) -> bool:
+        return forward_choice.is_short_decode(problem.attention)
+
     def program(self, problem: Forward, config: ForwardConfig, target: Target) -> Program:
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
         rows = passes.row_outputs(problem)
         splits = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None
         counter = passes.in_workspace(workspace.take("counter", 4)) if config.dynamic else None
-        workers = min(config.items(a), target.multiprocessors // config.cluster)
+        workers = min(config.items(a), target.multiprocessors)
         outputs = (a.o, a.stats, problem.score_max, problem.score_sum_exp)
         params = ForwardParams(
             q=mapped_rows(a.q, features.lengths, config.queries, config.pack),
             k=_mapped_keys(a, a.k, features.paged_k, config),
             v=_mapped_keys(a, a.v, features.paged_v, config),
-            bias=mapped_bias(a, config.item_queries // config.cluster) if config.bias_stages else None,
+            bias=mapped_bias(a, config.item_queries) if config.bias_stages else None,
             o=tensor_arg(a.o, chunked=True),
             schedule=_schedule(a, config, workers, counter),
             splits=splits,
@@ -118,8 +128,8 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
 
         zeroed = [(address, 4) for address in (counter, rows.amax_s, rows.amax_o) if address]
         launches = [passes.clear(zeroed)] if zeroed else []
-        kernel = _kernel(config.compiled, features, a.o.dtype)
-        launches.append(Launch(kernel, workers * config.cluster, params.pack(), config.cluster, bool(zeroed)))
+        kernel = _kernel(config.compiled(features), features, a.o.dtype)
+        launches.append(Launch(kernel, workers, params.pack(), overlaps_previous=bool(zeroed)))
         if splits:
             launches.append(passes.combine(problem, features, args, splits))
         return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

@@ -1,4 +1,4 @@
-"""Which forward configs are worth trying, and how long each should take."""
+"""Which forward configs are worth trying, and how long each should take. The rules come from timings on an H200."""
 
 import functools
 import math
@@ -12,33 +12,60 @@ from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.forward_config import MAX_SPLITS, ForwardConfig, qk_steps, shared_memory, tile_registers
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, register_split
-from sdpa_graph.problems.attention import Forward
+from sdpa_graph.problems.attention import Attention, Forward
+from sdpa_graph.problems.dtypes import ITEMSIZE
+
+# For 128 x 128 scores: the products' time for each byte of a K row and a V row, and the softmax's by warpgroups, which
+# hide each other's latencies. The two overlap only in part.
+_PRODUCT_US_PER_BYTE = 0.00247
+_SOFTMAX_US = {1: 1.56, 2: 0.97, 3: 0.77, 4: 0.79}
+_ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O
+# K and V that a block keeps in flight while decoding. Less starves it, and more makes memory slower.
+_DECODE_BYTES = 64 << 10
 
 
 def _spare_registers(features: Features, staged_bias: bool) -> int:
     """What a consumer needs besides its tiles, as read from ptxas's spill reports."""
-    reads_memory = (features.bias and not staged_bias) or features.mask_dropout or features.score_mod
-    return 36 + 24 * features.random_dropout + 40 * reads_memory + 12 * staged_bias
+    reads_memory = (features.bias and not staged_bias) or features.mask_dropout or features.captured_tensors
+    return 32 + 24 * features.random_dropout + 40 * reads_memory + 8 * (staged_bias or features.score_mod)
+
+
+def _row_bytes(features: Features) -> int:
+    return (round_up(features.dim_qk, 16) + features.dim_v) * ITEMSIZE[features.element]
+
+
+def _takes_turns(features: Features, warpgroups: int) -> bool:
+    if features.fp8:
+        return features.dim_v > {2: 128, 3: 64}.get(warpgroups, 0) and not (warpgroups == 4 and features.right_bound)
+    return not (warpgroups == 4 and features.right_bound)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tiling(features: Features, warpgroups: int, staged_bias: bool, budget: int) -> ForwardConfig:
-    """The widest key tile that fits, then as much of Q in registers and as many stages as still do."""
+def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: bool, budget: int) -> ForwardConfig | None:
+    """The widest key tile that fits, then whatever else is wanted and still does."""
 
     def fits(c: ForwardConfig) -> bool:
-        registers = register_split(c.warpgroups, c.lean)["consumer_registers"]
         needed = tile_registers(c, features) + _spare_registers(features, staged_bias)
+        registers = register_split(warpgroups, c.lean)["consumer_registers"]
         return needed <= registers and shared_memory(c, features).size <= budget
 
-    base = ForwardConfig(warpgroups=warpgroups, bias_stages=int(staged_bias))
-    widths = (128, 64) if features.fp8 else (128, 64, 32) if features.block_mask else (128, 96, 80, 64, 48, 32)
-    config = next(filter(fits, (replace(base, keys=keys) for keys in widths)), replace(base, keys=widths[-1]))
+    wide, row_bytes = features.dim_v > 128, _row_bytes(features)
+    widths = {1: (128, 96, 64, 32), 2: (128, 96, 64, 32), 3: (128, 96), 4: (64,)}[warpgroups]
+    if features.block_mask or decodes:
+        widths = tuple(n for n in widths if n != 96 and (not decodes or n <= max(_DECODE_BYTES // 2 // row_bytes, 64)))
+    base = ForwardConfig(warpgroups, bias_stages=int(staged_bias), pingpong=_takes_turns(features, warpgroups))
+    base = replace(base, lean=wide and warpgroups == 2)
+    if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
+        return None
+
+    holds = decodes or features.dim_qk * ITEMSIZE[features.element] <= 128
+    overlaps = warpgroups <= 2 and 384 <= row_bytes and not wide and not decodes
     wishes = (
-        {"held": qk_steps(features)},
+        *({"early": min(n, config.keys // 4)} for n in (8, 16) if overlaps),
+        {"held": qk_steps(features) * holds},
         {"bias_stages": 2 * staged_bias},
         {"q_stages": 2},
-        {"stages": 3},
-        {"stages": 4},
+        *({"stages": n} for n in ((3, 4, 6, 8)[: 2 + 2 * (config.keys <= 64)] if not decodes else ())),
     )
     for wish in wishes:
         if not ("q_stages" in wish and config.held) and fits(better := replace(config, **wish)):  # type: ignore[arg-type]
@@ -46,17 +73,32 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, budget: int)
     return config
 
 
-def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
-    a, features = problem.attention, features_of(problem)
-    assert target.arch is not None
+def _widest_pack(a: Attention) -> int:
     group = 1 if a.block_mask else math.gcd(a.k_group, a.v_group)
-    widest = max(n for n in range(1, min(group, WARPGROUP_ROWS) + 1) if group % n == 0)
+    return max(n for n in range(1, min(group, WARPGROUP_ROWS) + 1) if group % n == 0)
+
+
+def is_short_decode(a: Attention) -> bool:
+    """Whether a few rows meet so few keys that latency is all. A block for each warp's worth of them is then faster."""
+    stored = a.batch * a.k.dim[1] * a.seq_kv * (a.dim_qk + a.dim_v) * a.q.itemsize
+    return a.seq_q * _widest_pack(a) <= 16 and a.q.itemsize == 2 and a.seq_kv >= 1024 and stored <= 32 << 20
+
+
+def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
+    a, features, widest = problem.attention, features_of(problem), _widest_pack(problem.attention)
+    assert target.arch is not None
     staged = can_stage_bias(a) and not features.fp8 and a.seq_q > WARPGROUP_ROWS // 4
-    for warpgroups in (2, 1):
+    decodes = a.seq_q * widest <= WARPGROUP_ROWS and a.seq_kv >= 512
+    # More than two warpgroups pay where the exponentials, not the products, set the pace.
+    more = (4, 3) if _row_bytes(features) <= 384 and features.plain_scores and not features.block_mask else ()
+    for warpgroups in (*more, 2, 1):
+        config = _tiling(features, warpgroups, staged, decodes and warpgroups == 1, target.arch.shared_bytes)
+        if not config or (warpgroups == 3 and features.dim_v <= 64 and _row_bytes(features) > 128):  # 4 are as fast
+            continue
         # Bias tiles and paired dropout draws both want a row for each token.
-        pack = 1 if staged or (features.random_dropout and warpgroups == 2) else widest
+        pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
         pack = math.gcd(pack, WARPGROUP_ROWS) if a.seq_q * pack > warpgroups * WARPGROUP_ROWS else pack
-        config = replace(_tiling(features, warpgroups, staged, target.arch.shared_bytes), pack=pack)
+        config = replace(config, pack=pack)
         items = config.items(a)
         yield replace(config, dynamic=(features.lengths or features.block_mask) and items > 8 * target.multiprocessors)
         splits = min(target.multiprocessors // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
@@ -65,14 +107,16 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
 
 
 def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
-    a = problem.attention
-    scores, width = c.warpgroups * WARPGROUP_ROWS * c.keys, round_up(a.dim_qk, 16) + a.dim_v
-    products, exps = scores * width * a.q.itemsize / cost.FLOPS_PER_CYCLE, scores / cost.EXPS_PER_CYCLE
-    loads = c.keys * width * a.q.itemsize / cost.BLOCK_BYTES_PER_CYCLE
-    step = max(max(products, exps) + min(products, exps) * (0.4 if c.warpgroups > 1 else 1), loads)
+    a, features = problem.attention, features_of(problem)
+    rows, row_bytes = c.warpgroups * WARPGROUP_ROWS, _row_bytes(features)
+    softmax = _SOFTMAX_US[c.warpgroups] * (1 + 0.07 * (c.warpgroups == 3 and c.keys < 128))
+    step = math.hypot(row_bytes * _PRODUCT_US_PER_BYTE, softmax) * rows * c.keys / 128**2
+    # Warpgroups that skip their last tiles save half of the diagonal's block, or a third if they wait for turns.
+    skipped = c.skips(features) * max(c.item_queries - c.keys, 0) / c.keys / (3 if c.pingpong else 2)
     seen = (cost.keys_seen(a, query, c.item_queries) for query in cost.sampled_tiles(a.seq_q, c.item_queries))
-    items = [(max(ceil_div(ceil_div(keys, c.keys), c.splits), 1) + 0.3) * step for keys in seen]
-    cycles = cost.makespan(items, c.items(a), target.multiprocessors // c.cluster)
-    traffic = a.batch * width * a.q.itemsize * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
+    steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
+    opening = rows * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
+    busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
+    traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
     launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
-    return launches + math.hypot(cycles / cost.CYCLES_PER_US, traffic / cost.MEMORY_BYTES_PER_US / 2)
+    return launches + math.hypot(busy, traffic / cost.MEMORY_BYTES_PER_US / 2)

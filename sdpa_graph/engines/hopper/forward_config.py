@@ -37,15 +37,11 @@ class ForwardConfig(Config):
     held: int = 0  # 32-byte steps of Q that are kept in registers
     pack: int = 1  # query heads that share a tile's rows
     splits: int = 1  # of each row's keys, among blocks
-    cluster: int = 1  # blocks that share each load of K and V
     bias_stages: int = 0  # with none, threads read the bias from global memory
     early: int = 0  # scores of each row that a thread exponentiates while P V still runs, at a register each
     pingpong: bool = True  # whether warpgroups take strict turns
-    skipping: bool = True
-    prefetches: bool = False
-    drains: bool = False
+    prefetches: int = 0
     dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
-    read_once: bool = False  # whether K and V should leave L2 first
     lean: bool = False  # whether the producer gives up all the registers that it can
 
     @property
@@ -55,12 +51,15 @@ class ForwardConfig(Config):
 
     @property
     def item_queries(self) -> int:
-        return self.queries * self.warpgroups * self.cluster
+        return self.queries * self.warpgroups
 
-    @property
-    def compiled(self) -> "ForwardConfig":
-        """The config whose kernel this one uses: the number of splits is a run-time argument."""
-        return replace(self, splits=2) if self.splits > 2 else self
+    def skips(self, features: Features) -> bool:
+        """Whether the diagonal hides whole tiles from some of an item's warpgroups."""
+        return features.right_bound and self.item_queries > self.keys
+
+    def compiled(self, features: Features) -> "ForwardConfig":
+        """The config whose kernel this one uses: the number of splits and the counter are run-time arguments."""
+        return replace(self, splits=min(self.splits, 2), dynamic=self.dynamic or features.lengths)
 
     def items(self, a: Attention) -> int:
         return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
@@ -101,7 +100,6 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         "held": (0, qk_steps(features)),
         "pack": (1, WARPGROUP_ROWS),
         "splits": (1, MAX_SPLITS),
-        "cluster": (1, min(2, target.multiprocessors)),
         "bias_stages": (0, 2),
         "early": (0, c.keys // 4),
     }
@@ -113,8 +111,6 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return f"{c.pack} heads do not share one head of K and of V"
     if c.items(a) >= 1 << 30:
         return "there are more items than the schedule can count"
-    if c.cluster > 1 and (features.paged_k or features.paged_v or c.dynamic):
-        return "a cluster takes neither pages nor a dynamic schedule"
     if a.block_mask and (c.pack > 1 or _MASK_BLOCK % c.keys or _MASK_BLOCK % c.item_queries):
         return "a tile would straddle blocks of the block mask"
     if c.bias_stages and (c.pack > 1 or features.fp8 or not can_stage_bias(a)):

@@ -1,5 +1,6 @@
 """The run-time side of kernels/hopper/schedule.h."""
 
+from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.params import I32, Ptr, Struct
 
 # What streamed tiles may fill of L2, which has 50 MB but keeps a second copy of lines that both of its halves read.
@@ -11,4 +12,11 @@ class ScheduleArg(Struct):
     columns: I32  # of each sequence
     group: I32  # columns whose items are sorted together
     last_group: I32  # the least that the last group has
+    sorted_rounds: I32  # whole rounds of pairs that are broken up with the last, partial one
     batch_first: I32 = 0  # whether neighbouring columns differ in batch entry rather than in head
+
+
+def sorted_rounds(columns: int, tiles: int, workers: int) -> int:
+    """Breaking up a round evens out the end, but spreads its columns over more time than short ones stay in L2."""
+    last_round = columns * ceil_div(tiles, 2) % workers or workers
+    return int(tiles > 8 or last_round < 0.8 * workers)

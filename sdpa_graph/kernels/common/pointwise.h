@@ -127,14 +127,12 @@ DEVICE float sine(float x, int quarters) {
   return quarters & 2 ? -y : y;
 }
 
-// Five instructions, and an absolute error below 3e-7. fast_tanh's 5e-4, times a soft cap, would show in Stats.
-DEVICE float cheap_tanh(float x) { return fmaf(-2.f, fast_reciprocal(fast_exp2(x * (2.f * kLog2e)) + 1.f), 1.f); }
-
-// Near 0, where the cheap form cancels, a minimax fit takes over.
+// Near 0, where the form with an exponential cancels, a minimax fit takes over.
 DEVICE float precise_tanh(float x) {
   const float square = x * x;
   const float bend = polynomial(square, -0.333333075f, 0.133321474f, -0.0538010276f, 0.0208495729f, -0.00595366024f);
-  return fabsf(x) < 0.6f ? fmaf(x * square, bend, x) : copysignf(cheap_tanh(fabsf(x)), x);
+  const float size = fmaf(-2.f, fast_reciprocal(fast_exp2(fabsf(x) * (2.f * kLog2e)) + 1.f), 1.f);
+  return fabsf(x) < 0.6f ? fmaf(x * square, bend, x) : copysignf(size, x);
 }
 
 }  // namespace pointwise

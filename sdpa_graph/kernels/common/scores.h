@@ -33,8 +33,7 @@ class ScoreFunction {
     for (int l = 0; l < Layout::kLines; ++l) slopes[l] = Features::kAlibi ? alibi_slope(place.head[l]) : 0.f;
     float shift = Band::diagonal_shift(a, sequence);
     for_each_score<Layout>([&](int l, int e, int i) {
-      float x = s[i] * scale;
-      if (Features::kScoreMod) x = score_mod(Inputs{*this, place.at(l, e)}, x, 0.f);
+      float x = Features::kScoreMod ? score_mod(Inputs{*this, place.at(l, e)}, s[i], 0.f, scale) : s[i] * scale;
       if (Features::kBias) x += bias(l, e, i);
       if (Features::kAlibi) {
         // Only the last term varies along a line, so the conversion to float is done once for it.
@@ -58,7 +57,7 @@ class ScoreFunction {
                             const Place<Layout>& place) const {
     if (!Features::kScoreMod) return;
     for_each_score<Layout>([&](int l, int e, int i) {
-      float gradient = score_mod_gradient(Inputs{*this, place.at(l, e)}, products[i] * scale, ds[i]);
+      float gradient = score_mod_gradient(Inputs{*this, place.at(l, e)}, products[i], ds[i], scale);
       ds[i] = p[i] == 0.f ? 0.f : gradient;  // the derivative at a hidden score may be NaN
     });
   }

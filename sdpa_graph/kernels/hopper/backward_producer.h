@@ -19,7 +19,7 @@ class BackwardLoader {
       if (!work.exists()) return;
       // The resident tiles' buffers are the last to come free, so the first streamed tiles go ahead of them.
       bool opened = false;
-      if (ptx::elect()) {
+      if (Cfg::kPrefetches && ptx::elect()) {
         x_source(work).prefetch<kPanelsQK>(work.token);
         if (kNeedsDs) u_source(work).prefetch<kPanelsV>(work.token);
       }
@@ -71,9 +71,9 @@ class BackwardLoader {
     }
 
     RowSource y = streams.y.of_head(head_in(!Cfg::kOwnsKeys, a.k_group, step.head));
-    load_tile<kStream, kPanelsQK>(y_ring, y, step.token, ptx::Eviction::kNormal);
+    load_tile<kStream, kPanelsQK>(y_ring, y, step.token);
     RowSource w = streams.w.of_head(head_in(!Cfg::kOwnsKeys, a.v_group, step.head));
-    load_tile<kStream, kPanelsV>(w_ring, w, step.token, ptx::Eviction::kNormal);
+    load_tile<kStream, kPanelsV>(w_ring, w, step.token);
 
     float* values = shared_as<float>(RowValues::offset(w_ring));
 #pragma unroll

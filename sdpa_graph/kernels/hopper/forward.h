@@ -50,25 +50,22 @@ class Consumer {
 
   // kOpens: the tile is the first of the next item. kFollows: a P is waiting for its V.
   template <bool kOpens, bool kFollows> DEVICE void step() {
-    constexpr bool kCloses = kOpens && kFollows, kDrains = kCloses && Cfg::kDrains;
     Scores<Layout> s;
-    Rows finished;
-    if (kDrains) start_pv(), finished = close_rows();
     if (kOpens) open_q();
     k_ring.wait_full();
     turns.take();
     q.times_transposed(s, Tile<Cfg::kKeys>{k_ring.address()});
-    if (kFollows && !kDrains) start_pv();
+    if (kFollows) start_pv();
     turns.pass();
 
     // Whatever needs no scores is done while the products run.
-    if (kDrains) finish_pv<1>(), store(finished);
-    else if (kCloses) finished = close_rows();
+    Rows finished;
+    if (kOpens && kFollows) finished = close_rows();
     if (kOpens) work = next, slot = next_slot(slot);
     Place<Layout> place = place_of_tile();
     if (kOpens) softmax.reset(), dropout = Dropout<Layout>(a, place);
     if (work.tiles == 1) next = mailbox.receive(a);
-    await_products<kFollows && !kDrains>(s);
+    await_products<kFollows>(s);
     k_ring.release();
     if (!kHoldsQ && work.tiles == 1) q_ring.release();
 
@@ -79,7 +76,7 @@ class Consumer {
     o_is_live = !kOpens;
     if (kOpens) {
       softmax.template move_max<true>(s, function.unit());
-      if (kCloses && !kDrains) finish_pv(), store(finished);
+      if (kFollows) finish_pv(), store(finished);
     } else {
       Scores<Layout> p;
       softmax.template attempt<Cfg::kEarly>(p, s, function.unit(), [&] {
@@ -132,8 +129,8 @@ class Consumer {
     accumulate_product<Element>(o, probabilities, Tile<Features::kFp8 ? Features::kDimV : Cfg::kKeys>{v_ring.address()}, o_is_live);
   }
 
-  template <int kPending = 0> DEVICE void finish_pv() {
-    await_products<kPending>(o, probabilities);
+  DEVICE void finish_pv() {
+    await_products<0>(o, probabilities);
     v_ring.release();
   }
 
@@ -224,12 +221,7 @@ DEVICE void run(const ForwardParams& p) {
     TransposedVRing().init(kTransposingWarps, kConsumerWarps);
     BiasRing().init(1, kConsumerWarps);
   }
-  publish_barriers<Cfg::kCluster>();
+  publish_barriers<1>();
   if (Cfg::kSplit && !Features::kFp8) allow_next_kernel();
-
-  // No block may leave while its neighbour can still signal its barriers.
-  auto leave = [] {
-    if (Cfg::kCluster > 1) ptx::cluster_sync();
-  };
-  specialise([&](int warp) { produce(p, warp), leave(); }, [&](int warpgroup) { Consumer(p, warpgroup).run(), leave(); });
+  specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { Consumer(p, warpgroup).run(); });
 }

@@ -8,14 +8,8 @@ constexpr int kTransposingWarps = 2;
 
 template <int kPanels, bool kPaged, class Ring>
 DEVICE void load_keys(Ring& ring, const MappedArg& tensor, const PagesArg& pages, const Work& work, int head) {
-  auto eviction = Cfg::kReadOnce ? ptx::Eviction::kUnchanged : ptx::Eviction::kNormal;
-  if constexpr (kPaged) {
-    load_paged_tile<Cfg::kKeys, kPanels>(ring, tensor, pages, work.sequence, head, work.key, eviction);
-  } else {
-    RowSource source(tensor, work.sequence.batch, head, work.sequence.len_kv);
-    if (Cfg::kPrefetches && ptx::elect()) source.prefetch<kPanels>(work.key);
-    load_tile<Cfg::kKeys, kPanels>(ring, source, work.key, eviction);
-  }
+  if constexpr (kPaged) load_paged_tile<Cfg::kKeys, kPanels>(ring, tensor, pages, work.sequence, head, work.key);
+  else load_tile<Cfg::kKeys, kPanels>(ring, RowSource(tensor, work.sequence.batch, head, work.sequence.len_kv), work.key);
   ring.advance();
 }
 
@@ -32,9 +26,11 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
     if (!work.exists()) return;
     int head = work.head / a.k_group;
     RowSource q(p.q, work.sequence.batch, work.head, work.sequence.len_q);
-    if (ptx::elect())
+    if (Cfg::kPrefetches & 1 && ptx::elect())
       for (int w = 0; w < Cfg::kWarpgroups; ++w) q.prefetch<kPanelsQK>(work.query + w * kQueries);
     load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);
+    if (Cfg::kPrefetches & 2 && ptx::elect())
+      for (int w = 0; w < Cfg::kWarpgroups; ++w) q.prefetch<kPanelsQK>(work.query + w * kQueries);
     for (int w = 0; w < Cfg::kWarpgroups; ++w) {
       QRing ring = q_ring.of_copy(w);
       ring.wait_empty();

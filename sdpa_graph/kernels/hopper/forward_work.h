@@ -9,8 +9,7 @@ using Element = Features::Element;
 
 // A warpgroup's 64 rows are kPack heads, which share K and V, of each of kQueries tokens. Heads vary fastest.
 constexpr int kQueries = kWarpgroupRows / Cfg::kPack;
-constexpr int kBlockQueries = Cfg::kWarpgroups * kQueries;
-constexpr int kItemQueries = Cfg::kCluster * kBlockQueries;
+constexpr int kItemQueries = Cfg::kWarpgroups * kQueries;
 constexpr int kPanelsQK = panels_of(Features::kDimQk), kPanelsV = panels_of(Features::kDimV);
 constexpr int kConsumerWarps = 4 * Cfg::kWarpgroups;
 
@@ -47,11 +46,10 @@ DEVICE Work work_of(const ForwardParams& p, const Item& item) {
   int splits = Cfg::kSplit ? p.splits.count : 1, packs = a.heads / Cfg::kPack;
   work.head = (Cfg::kSplit ? item.column % packs : item.column) * Cfg::kPack;
   work.split = Cfg::kSplit ? item.column / packs : 0;
-  int first_query = (Features::kRightBound ? item.tiles - 1 - item.rank : item.rank) * kItemQueries;
-  work.query = first_query + (Cfg::kCluster > 1 ? ptx::cluster_rank() * kBlockQueries : 0);
+  work.query = (Features::kRightBound ? item.tiles - 1 - item.rank : item.rank) * kItemQueries;
 
   constexpr int kAlignment = Features::kPagedK || Features::kPagedV || Features::kBlockMask ? Cfg::kKeys : 16;
-  Range keys = Band(a, work.sequence).keys({first_query, first_query + kItemQueries});
+  Range keys = Band(a, work.sequence).keys({work.query, work.query + kItemQueries});
   int origin = keys.begin / kAlignment * kAlignment, tiles = keys.empty() ? 0 : ceil_div(keys.end - origin, Cfg::kKeys);
   int share = tiles / splits, extra = tiles % splits;
   int begin = work.split * share + lesser(work.split, extra), end = begin + share + (work.split < extra);
@@ -74,8 +72,8 @@ struct WorkMailbox : Mailbox<Shared::Work, Work> {
 };
 
 using QRing = Ring<Shared::Q>;  // one for each warpgroup
-using KRing = Ring<Shared::K, Cfg::kCluster>;
-using VRing = Ring<Shared::V, Cfg::kCluster>;
+using KRing = Ring<Shared::K>;
+using VRing = Ring<Shared::V>;
 using TransposedVRing = Ring<Shared::TransposedV>;  // fp8 only
 using BiasRing = Ring<Shared::Bias>;
-using ForwardBias = BiasTile<kBlockQueries, Cfg::kKeys>;
+using ForwardBias = BiasTile<kItemQueries, Cfg::kKeys>;

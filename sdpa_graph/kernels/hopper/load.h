@@ -26,15 +26,11 @@ class RowSource {
     return other;
   }
 
-  // One thread starts the box at `row`, kPanels wide, into `to` in each of the cluster's kBlocks blocks.
-  template <int kPanels, int kBlocks = 1, int kRows>
-  DEVICE void load(Tile<kRows> to, int row, u32 barrier, ptx::Eviction eviction) const {
+  // One thread starts the box at `row`, kPanels wide, into `to`.
+  template <int kPanels, int kRows>
+  DEVICE void load(Tile<kRows> to, int row, u32 barrier, ptx::Eviction eviction = ptx::Eviction::kNormal) const {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      u32 address = to.address + panel * to.kPanelStride;
-      if (kBlocks > 1) ptx::tensor_load_multicast(address, map, at(row, panel), barrier, eviction, (1 << kBlocks) - 1);
-      else ptx::tensor_load(address, map, at(row, panel), barrier, eviction);
-    }
+    for (int panel = 0; panel < kPanels; ++panel) ptx::tensor_load(to.address + panel * to.kPanelStride, map, at(row, panel), barrier, eviction);
   }
 
   template <int kPanels> DEVICE void prefetch(int row) const {
@@ -57,25 +53,24 @@ class RowSource {
 constexpr int panels_of(int features) { return ceil_div(features * sizeof(Features::Element), kPanelBytes); }
 constexpr int steps_of(int features) { return ceil_div(features * sizeof(Features::Element), kStepBytes); }
 
-// A warp fills the ring's next stage with kRows rows from `row` on. In a cluster, each block loads its share for all.
-template <int kRows, int kPanels, class Region, int kBlocks>
-DEVICE void load_tile(Ring<Region, kBlocks>& ring, const RowSource& source, int row, ptx::Eviction eviction) {
-  int share = kBlocks > 1 ? ptx::cluster_rank() * (kRows / kBlocks) : 0;
+// A warp fills the ring's next stage with kRows rows from `row` on.
+template <int kRows, int kPanels, class Region>
+DEVICE void load_tile(Ring<Region>& ring, const RowSource& source, int row, ptx::Eviction eviction = ptx::Eviction::kNormal) {
   ring.wait_empty();
   ring.expect(kRows * kPanels * kPanelBytes);
-  if (ptx::elect()) source.load<kPanels, kBlocks>(Tile<kRows>{ring.address()}.from_row(share), row + share, ring.full(), eviction);
+  if (ptx::elect()) source.load<kPanels>(Tile<kRows>{ring.address()}, row, ring.full(), eviction);
 }
 
 // The same from a pool of pages. A box lies within one page, and each lane takes boxes of its own.
 template <int kRows, int kPanels, class Region>
 DEVICE void load_paged_tile(Ring<Region>& ring, const MappedArg& pool, const PagesArg& pages, const Sequence& sequence,
-                            int head, int token, ptx::Eviction eviction) {
+                            int head, int token) {
   PageTable table(pages, sequence.batch);
   for (int first = 0; first < kRows; first += kWaveSize * pool.box_rows) {
     int row = first + lane_index() * pool.box_rows, entry = (token + row) / pages.page_size;
     int live = clamp(sequence.len_kv - entry * pages.page_size, 0, pages.page_size);
     RowSource page(pool, row < kRows && live ? table.page(entry) : 0, head, live);
     if (first == 0) ring.wait_empty(), ring.expect(kRows * kPanels * kPanelBytes), ptx::sync_warp();
-    if (row < kRows) page.load<kPanels>(Tile<kRows>{ring.address()}.from_row(row), token + row - entry * pages.page_size, ring.full(), eviction);
+    if (row < kRows) page.load<kPanels>(Tile<kRows>{ring.address()}.from_row(row), token + row - entry * pages.page_size, ring.full());
   }
 }

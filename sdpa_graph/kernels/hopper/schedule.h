@@ -13,7 +13,7 @@ struct Item {
 
 // One warp of each block runs this, with all its lanes. `Side` gives tiles(sequence) and cost(sequence).
 //
-// Items form one list. With Cfg::kDynamic, blocks claim them in order from a counter that an earlier launch zeroed.
+// Items form one list. With Cfg::kDynamic and a counter, which an earlier launch zeroed, blocks claim them in order.
 // Otherwise the list is dealt in rounds, back and forth, which evens out items that are sorted by length.
 template <class Side> class Schedule {
  public:
@@ -32,16 +32,14 @@ template <class Side> class Schedule {
   };
   static constexpr Item kDone{{-1, 0, 0}, 0, 0, 0};
 
-  static DEVICE int workers() { return block_count() / Cfg::kCluster; }
-
   DEVICE int claim() {
-    int worker = block_index() / Cfg::kCluster, turn = round++;
-    if (!Cfg::kDynamic) return turn * workers() + (turn % 2 ? workers() - 1 - worker : worker);
+    int worker = block_index(), turn = round++;
+    if (!Cfg::kDynamic || !s.counter) return turn * block_count() + (turn % 2 ? block_count() - 1 - worker : worker);
     // Where items wait for earlier ones, none may be set aside for a block that has yet to start.
     if (!Cfg::kItemsWait && turn == 0) return worker;
     if (Cfg::kFollowsClear) wait_for_previous_kernel();
     int index = lane_index() == 0 ? atomic_add(reinterpret_cast<int*>(s.counter), 1) : 0;
-    return uniform(index) + (Cfg::kItemsWait ? 0 : workers());
+    return uniform(index) + (Cfg::kItemsWait ? 0 : block_count());
   }
 
   // Longest first within groups of columns that are small enough to stay in L2. The last group is larger, so that
@@ -56,7 +54,7 @@ template <class Side> class Schedule {
   // For a triangle of work. Ranks r and 2 * pairs - 1 - r always add up to the same, so a block takes one such pair
   // in each two rounds, and columns go by in order. The last rounds, which pairs would not fill, are sorted by rank.
   DEVICE Position paired(int index, int columns, int pairs) const {
-    int n = workers(), whole = greater(columns * pairs / n - 1, 0) * n;
+    int n = block_count(), whole = greater(columns * pairs / n - s.sorted_rounds, 0) * n;
     if (index < 2 * whole) {
       int turn = index / n, pair = turn / 2 * n + (turn % 2 ? n - 1 - index % n : index % n);
       return {pair / pairs, turn % 2 ? 2 * pairs - 1 - pair % pairs : pair % pairs};

@@ -67,7 +67,7 @@ DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;"
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // What `createpolicy.fractional` gives for a fraction of 1.
-enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48, kUnchanged = 0x10f0ull << 48 };
+enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48 };
 
 // A box's first element, innermost axis first.
 struct Corner { int at[5]; };

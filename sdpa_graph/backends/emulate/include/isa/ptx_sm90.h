@@ -36,7 +36,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier,
 DEVICE void fence_async_shared() { emu::fence_async_shared(); }
 DEVICE void fence_async_global() {}
 
-enum class Eviction : u64 { kNormal, kFirst, kLast, kUnchanged };
+enum class Eviction : u64 { kNormal, kFirst, kLast };
 struct Corner { int at[5]; };
 
 DEVICE void prefetch_map(const TensorMap& map) { emu::check_map(map); }
