@@ -41,9 +41,10 @@ def check(place, config, a_dim, b_dim, transposed="", dtype=F16, out=None, fused
         (Config(2, 256, 128, 3, 2, cluster=2, across=True, deferred=True), "ab", False),
         (Config(2, 128, 192, 3, 1, cluster=2, pingpong=True), "a", False),
         (Config(2, 64, 128, 5, 2, band=4, pingpong=True), "b", True),
-        (Config(3, 192, 64, 2, 0, cluster=2), "b", True),
+        (Config(3, 192, 80, 2, 0, cluster=2), "b", True),
         (Config(1, 64, 64, 8, 1, cluster=2, across=True), "a", False),
         (Config(1, 32, 64, 3, 1), "", True),
+        (Config(2, 128, 160, 4, 0, cluster=2), "", False),
     ],
     ids=lambda value: getattr(value, "name", None),
 )

@@ -33,8 +33,9 @@ def bias_relu(g, c):
 
 
 def test_one_kernel_serves_many_sizes():
-    sizes = [(4096, 4096, 4096, 1), (8192, 8192, 8192, 1), (4000, 4072, 1000, 3)]
-    assert len({launch.kernel for size in sizes for launch in plan_of(*size).launches}) == 1
+    sizes = [(4096, 4096, 4096, 1), (8192, 8192, 8192, 1), (4001, 4072, 1000, 3), (1, 8, 8, 1)]
+    configs = [Config(band=4), Config(band=8)]
+    assert len({x.kernel for size in sizes for c in configs for x in plan_of(*size, config=c).launches}) == 1
 
 
 def test_epilogue_is_fused():

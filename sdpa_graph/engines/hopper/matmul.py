@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, NamedTuple
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.backends.launch import Kernel, Launch
-from sdpa_graph.engines.arena import ceil_div, round_up
+from sdpa_graph.engines.arena import round_up
 from sdpa_graph.engines.elementwise import (
     LoadArg,
     LoadsArg,
@@ -28,26 +29,20 @@ from sdpa_graph.engines.hopper.matmul_config import (
     MatmulConfig,
     early_loads,
     shared_memory,
+    takes_chunks,
     why_not_config,
 )
 from sdpa_graph.engines.hopper.matmul_maps import batch_steps, by_lines, can_map, is_flipped, mapped_matrices
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
 from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
-from sdpa_graph.engines.params import I32, U32, Address, Count, Map, Ptr, Struct
+from sdpa_graph.engines.params import I32, U32, Address, Count, Map, Struct
 from sdpa_graph.engines.portable.pointwise import PointwiseConfig, PointwiseFamily
 from sdpa_graph.engines.source import CPP_TYPES, assemble, constants
-from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, has_whole_chunks
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg
 from sdpa_graph.limits import MAX_RANK
-from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
+from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul, Pointwise
-
-
-class WarmArg(Struct):
-    data: Ptr
-    share: I32
-    bytes: I32
-
 
 _Steps = Annotated[tuple[I32, ...], Count(MAX_RANK - 2)]
 
@@ -64,7 +59,6 @@ class MatmulParams(Struct):
     a: Map
     b: Map
     c: Map
-    warm: Annotated[tuple[WarmArg, ...], Count(2)]
     batch_steps: BatchSteps
     items: U32
     stages: I32  # that a tile's depth, or a split of it, fills
@@ -78,11 +72,18 @@ def _params_type(loads: int) -> type[MatmulParams]:
     return MatmulParams.retyped(product=MatmulArgs.retyped(loads=few))
 
 
-def _box_lines(config: MatmulConfig, depth_down: tuple[bool, bool]) -> tuple[int, int]:
-    """For A and B: a block's share of a stage's lines, or as many of them as lie in one panel."""
-    down, across = config.blocks
-    a, b = config.rows // across, config.columns // down
-    return math.gcd(a, DEPTH) if depth_down[0] else a, math.gcd(b, DEPTH) if depth_down[1] else b
+class _Loading(NamedTuple):
+    """How a factor lies in a stage, as `Factor` in kernels/hopper/matmul_factors.h takes it."""
+
+    depth_down: bool
+    lines: int
+    box_lines: int
+
+
+def _loading(depth_down: bool, span: int, blocks: int) -> _Loading:
+    """A box is a block's share of the lines, or as many of them as lie in one panel."""
+    lines = round_up(span, DEPTH) if depth_down else span
+    return _Loading(depth_down, lines, math.gcd(lines // blocks, DEPTH) if depth_down else lines // blocks)
 
 
 @functools.lru_cache(maxsize=512)
@@ -90,20 +91,19 @@ def _kernel(
     config: MatmulConfig,
     loads: int,
     element: DataType,
-    depth_down: tuple[bool, bool],
+    a: _Loading,
+    b: _Loading,
     chunked_c: bool,
     elementwise: str,
     early: tuple[EarlyLoad, ...],
 ) -> Kernel:
-    shared, box_lines = shared_memory(config, early), _box_lines(config, depth_down)
+    shared = shared_memory(config, early)
     cfg = {
         **vars(config),
         **register_split(config.warpgroups, False),
         "element": element,
-        "depth_down_a": depth_down[0],
-        "depth_down_b": depth_down[1],
-        "box_lines_a": box_lines[0],
-        "box_lines_b": box_lines[1],
+        **{f"{field}_a": value for field, value in a._asdict().items()},
+        **{f"{field}_b": value for field, value in b._asdict().items()},
         "chunked_c": chunked_c,
     }
     calls = "".join(f"  f({v.load}, {v.kind:d}, {v.offset}, {CPP_TYPES[v.dtype]}());\n" for v in early)
@@ -119,19 +119,15 @@ def _kernel(
 
 
 def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
-    c, depth_down = problem.c, (is_flipped(problem.a), not is_flipped(problem.b))
-    chunked_c = c.dtype in SIXTEEN_BIT | FP8 | {DataType.FLOAT} and has_whole_chunks(c) and c.dim[-1] % 8 == 0
-    lines_a, lines_b = _box_lines(config, depth_down)
+    c, (down, across) = problem.c, config.blocks
+    a = _loading(is_flipped(problem.a), config.rows, across)
+    b = _loading(not is_flipped(problem.b), config.columns, down)
+    chunked_c = takes_chunks(problem)
     loads, early, items = matmul_loads(problem), early_loads(problem, config), config.items(problem)
     blocks = min(items, target.multiprocessors // config.cluster) * config.cluster
     params = _params_type(len(loads))(
-        warm=tuple(
-            WarmArg(data=Address(x.uid), share=round_up(ceil_div(2 * x.span, blocks), 128), bytes=x.span // 8 * 16)
-            for x in (problem.a, problem.b)
-            if config.warm
-        ),
-        a=mapped_matrices(by_lines(problem.a), lines_a, config.fetch),
-        b=mapped_matrices(by_lines(problem.b), lines_b, config.fetch),
+        a=mapped_matrices(by_lines(problem.a), a.box_lines),
+        b=mapped_matrices(by_lines(problem.b), b.box_lines),
         c=mapped_matrices(c, WARP_ROWS) if config.outboxes else None,
         batch_steps=BatchSteps(
             a=batch_steps(problem.a), b=batch_steps(problem.b), c=batch_steps(c) if config.outboxes else ()
@@ -144,7 +140,7 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
         if load.kind == LoadKind.BY_BOTH:
             address = Address(loads[load.load].uid, alignment=CHUNK_BYTES)
             params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
-    kernel = _kernel(config.compiled, len(loads), problem.dtype, depth_down, chunked_c, matmul_source(problem), early)
+    kernel = _kernel(config.compiled, len(loads), problem.dtype, a, b, chunked_c, matmul_source(problem), early)
     return Launch(kernel, blocks, params.pack(), config.cluster)
 
 
@@ -182,4 +178,6 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         launches = [launch for copy in passes.copies for launch in pointwise(copy, 8)]
         launches.append(_launch(passes.product, config, target))
         launches += pointwise(passes.total, 1) if passes.total else ()
-        return Program(tuple(map(passes.placed, launches)), workspace_bytes=passes.workspace.size)
+        if len(launches) > 1:
+            launches = [replace(passes.placed(x), overlaps_previous=n > 0) for n, x in enumerate(launches)]
+        return Program(tuple(launches), workspace_bytes=passes.workspace.size)

@@ -7,38 +7,65 @@ from dataclasses import replace
 from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.hopper import cost
-from sdpa_graph.engines.hopper.matmul_config import DEPTH, MatmulConfig, most_splits, takes_panels
+from sdpa_graph.engines.hopper.matmul_config import DEPTH, MatmulConfig, most_splits, takes_chunks, takes_panels
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
-from sdpa_graph.engines.hopper.shared import PANEL_BYTES, WARPGROUP_ROWS
+from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS
 from sdpa_graph.problems.matmul import Matmul
+from sdpa_graph.problems.operand import Operand
 
+# Fitted on an H200, with L2 flushed before each call: 24 shapes from 256³ to 8192³, skinny and deep ones among them.
+_LAUNCH_US = 5.1  # with the first load's wait, and the last store's
+_PASS_US = 3.5  # of each further launch
+_STAGE_BYTES_PER_CYCLE = 125  # that a block takes in
+_REFILL_US = 1.05  # from a stage's release until it is full again
+_CHUNK_STORE_CYCLES, _ELEMENT_STORE_CYCLES = 0.016, 0.2  # for each byte of a tile
+_LONG_DEPTH = 32 * DEPTH  # below it, a cluster's start costs more than its shared loads save
+_LEAST_SPLIT_DEPTH = 8 * DEPTH
+
+# Each has the stages that fit. The odd widths fill the chip with one round of tiles where the others cannot.
 _TILINGS = (
-    MatmulConfig(2, 128, 256, 4, 2, cluster=2, deferred=True),
-    MatmulConfig(2, 128, 192, 4, 2, cluster=2, deferred=True),
+    MatmulConfig(2, 128, 256, 4, 2, deferred=True),
+    MatmulConfig(2, 128, 192, 5, 1, deferred=True),
+    MatmulConfig(2, 128, 160, 5, 0),
     MatmulConfig(2, 128, 128, 6, 2, deferred=True),
+    MatmulConfig(2, 128, 96, 7, 0),
     MatmulConfig(1, 64, 128, 8, 2),
     MatmulConfig(2, 128, 64, 8, 1),
-    MatmulConfig(1, 64, 64, 8, 1),
-    MatmulConfig(1, 32, 64, 8, 1),
-    MatmulConfig(1, 16, 64, 8, 1),
+    MatmulConfig(1, 64, 64, 12, 1),
+    MatmulConfig(1, 32, 64, 16, 1),
+    MatmulConfig(1, 16, 128, 12, 1),
+    MatmulConfig(1, 16, 64, 16, 1),
 )
+_PINGPONG = MatmulConfig(2, 128, 128, 6, 0, pingpong=True)  # hides slow stores
 
 
 def configs(problem: Matmul, target: Target) -> Iterator[MatmulConfig]:
-    panels, most = takes_panels(problem), min(most_splits(problem), problem.a.dim[-1] // (8 * DEPTH))
-    for tiling in _TILINGS:
-        by_threads = replace(tiling, outboxes=0, deferred=False)
-        yield tiling if panels else by_threads
-        if (splits := min(target.multiprocessors // (tiling.items(problem) * tiling.cluster), most)) > 1:
+    """Of two with the same estimate, the earlier wins."""
+    panels, depth = takes_panels(problem), problem.a.dim[-1]
+    most = min(most_splits(problem), depth // _LEAST_SPLIT_DEPTH)
+    for tiling in _TILINGS if panels else (*_TILINGS, _PINGPONG):
+        by_threads, tiles = replace(tiling, outboxes=0, deferred=False), tiling.items(problem)
+        config = tiling if panels else by_threads
+        if tiles > target.multiprocessors and depth >= _LONG_DEPTH and tiling.columns >= tiling.rows > WARPGROUP_ROWS:
+            yield replace(config, cluster=2)
+        yield config
+        if (splits := min(target.multiprocessors // tiles, most)) > 1 and not tiling.pingpong:
             yield replace(by_threads, splits=splits)
 
 
+def _memory_us(*tensors: Operand) -> float:
+    return sum(math.prod(x.dim) * x.itemsize for x in tensors) / cost.MEMORY_BYTES_PER_US
+
+
 def estimate_us(problem: Matmul, c: MatmulConfig, target: Target) -> float:
-    product = passes_of(problem, c.splits).product
+    passes = passes_of(problem, c.splits)
+    product = passes.product
     products = 2 * max(c.rows, WARPGROUP_ROWS) * c.columns * DEPTH / cost.FLOPS_PER_CYCLE
-    loads = (c.rows + c.columns) * PANEL_BYTES / 52
+    loads = c.stage_bytes / _STAGE_BYTES_PER_CYCLE
+    tile = c.tile_stages(product) * max(math.hypot(products, loads) / cost.CYCLES_PER_US, _REFILL_US / c.stages)
+    rate = _CHUNK_STORE_CYCLES if takes_chunks(product) else _ELEMENT_STORE_CYCLES
+    store = c.rows * c.columns * product.c.itemsize * rate / cost.CYCLES_PER_US
     rounds = ceil_div(c.items(product), target.multiprocessors // c.cluster)
-    cycles = rounds * (c.tile_stages(product) + 1) * max(products, loads)
-    traffic = sum(math.prod(x.dim) * x.itemsize for x in (product.a, product.b, product.c))
-    launches = cost.LAUNCH_US * (1 + (c.splits > 1))
-    return launches + math.hypot(cycles / cost.CYCLES_PER_US, traffic / cost.MEMORY_BYTES_PER_US)
+    busy = tile + (rounds - 1) * (max(tile, store) if c.deferred or c.pingpong else tile + store)
+    others = sum(_PASS_US + 4 * _memory_us(copy.out) for copy in passes.copies) + _PASS_US * (c.splits > 1)
+    return _LAUNCH_US + math.hypot(busy, _memory_us(product.a, product.b, product.c)) + store + others

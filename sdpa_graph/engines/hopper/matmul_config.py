@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
 from sdpa_graph.backends.device import Target
-from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.arena import ceil_div, round_up
 from sdpa_graph.engines.elementwise import MAX_LOADS, matmul_loads, tile_count
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.hopper.matmul_maps import can_map, is_flipped
@@ -22,11 +22,12 @@ from sdpa_graph.engines.hopper.shared import (
 )
 from sdpa_graph.engines.tensor_args import has_whole_chunks, live_strides
 from sdpa_graph.limits import MAX_RANK
-from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
+from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.problems.matmul import Matmul
 
 DEPTH = PANEL_BYTES // 2  # of a stage, in elements
 WARP_ROWS = WARPGROUP_ROWS // 4
+_FLOATS = SIXTEEN_BIT | FP8 | {DataType.FLOAT}
 _MOST_VECTOR_BYTES = 2048  # what the largest tiles leave of shared memory
 
 
@@ -45,9 +46,6 @@ class MatmulConfig(Config):
     across: bool = False  # whether a cluster's blocks lie side by side instead, and share A
     pingpong: bool = False  # whether two warpgroups take alternate tiles, rather than half of each
     deferred: bool = False  # whether a tile of C waits in registers, to be stored under the next one's products
-    hint: int = 0
-    fetch: int = 0
-    warm: bool = False
 
     @property
     def teams(self) -> int:
@@ -58,6 +56,10 @@ class MatmulConfig(Config):
     def blocks(self) -> tuple[int, int]:
         """Of a cluster: down, and across."""
         return (1, self.cluster) if self.across else (self.cluster, 1)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + round_up(self.columns, DEPTH)) * PANEL_BYTES
 
     @property
     def tile_registers(self) -> int:
@@ -74,7 +76,7 @@ class MatmulConfig(Config):
     @property
     def compiled(self) -> "MatmulConfig":
         """The config whose kernel this one uses: the band and the number of splits are run-time arguments."""
-        return replace(self, band=MatmulConfig.band, splits=min(self.splits, 2), fetch=0)
+        return replace(self, band=MatmulConfig.band, splits=min(self.splits, 2))
 
     def tile_stages(self, product: Matmul) -> int:
         return ceil_div(product.a.dim[-1], DEPTH * self.splits)
@@ -114,6 +116,12 @@ def early_loads(problem: Matmul, config: MatmulConfig) -> tuple[EarlyLoad, ...]:
     return tuple(loads)
 
 
+def takes_chunks(problem: Matmul) -> bool:
+    """Whether kernels/hopper/store.h can store C."""
+    c = problem.c
+    return c.dtype in _FLOATS and has_whole_chunks(c) and c.dim[-1] % 8 == 0
+
+
 def takes_panels(problem: Matmul) -> bool:
     """Whether the copy engine can store C."""
     return problem.c.dtype in SIXTEEN_BIT and has_whole_chunks(problem.c) and can_map(problem.c)
@@ -122,7 +130,7 @@ def takes_panels(problem: Matmul) -> bool:
 @functools.lru_cache(maxsize=1024)
 def shared_memory(c: MatmulConfig, early: tuple[EarlyLoad, ...]) -> SharedMemory:
     return SharedMemory(
-        factors=Region(c.stages, (c.rows + c.columns) * PANEL_BYTES),
+        factors=Region(c.stages, c.stage_bytes),
         outbox=Region(c.outboxes, WARPGROUP_ROWS * PANEL_BYTES, c.warpgroups, barriers=False),
         scratch=scratch_region(0 if c.outboxes else 4 * c.warpgroups),
         early=Region(c.teams, early[-1].end) if early else Region(0, 0),
@@ -149,9 +157,10 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
     if reason := c.why_not_within(bounds):
         return reason
     product = passes_of(problem, c.splits).product
+    width = DEPTH if c.outboxes else 16
     short = c.rows < WARPGROUP_ROWS and c.warpgroups == c.teams and not is_flipped(product.a)
-    if c.rows % (unit := WARP_ROWS if short else WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % DEPTH:
-        return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {DEPTH}"
+    if c.rows % (unit := WARP_ROWS if short else WARPGROUP_ROWS * c.warpgroups // c.teams) or c.columns % width:
+        return f"a tile of {c.rows} by {c.columns} is not a multiple of {unit} by {width}"
     if c.outboxes and not takes_panels(product):
         return "only an unsplit 16-bit C with contiguous, aligned rows goes through outboxes"
     if c.items(product) >= 1 << 30:

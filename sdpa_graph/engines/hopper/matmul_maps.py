@@ -44,10 +44,10 @@ def batch_steps(x: Operand) -> tuple[int, ...]:
     return _batch_axis(x)[2]
 
 
-def mapped_matrices(x: Operand, lines: int, fetch: int = 0) -> MappedTensor:
+def mapped_matrices(x: Operand, lines: int) -> MappedTensor:
     """Axes are (column, row, matrix), and a box is `lines` rows of one panel."""
     matrices, unit, _ = _batch_axis(x)
     strides = (live_strides(x)[-2] * x.itemsize, unit * x.itemsize, 0, 0)
     box = (PANEL_BYTES // x.itemsize, lines, 1, 1, 1)
-    layout = TensorMap(x.itemsize, (x.dim[-1], x.dim[-2], matrices, 1, 1), strides, box, l2_fetch_bytes=fetch or 128)
+    layout = TensorMap(x.itemsize, (x.dim[-1], x.dim[-2], matrices, 1, 1), strides, box)
     return MappedTensor(x.uid, layout)

@@ -77,20 +77,8 @@ DEVICE void run(const MatmulParams& p) {
     FactorRing().init(2, 4 * kTeamWarpgroups);
     EarlyRing().init(1, 4 * kTeamWarpgroups);
   }
-  if (Cfg::kWarm && warp_index() == 3 && ptx::elect()) {
-    for (int f = 0; f < 2; ++f) {
-      const int first = block_index() * p.warm[f].share, bytes = lesser(p.warm[f].share, p.warm[f].bytes - first);
-      if (bytes > 0) ptx::bulk_prefetch(p.warm[f].data + first, bytes);
-    }
-  }
   publish_barriers<1>();
   if (Cfg::kCluster > 1) ptx::cluster_meet();
-  if (Cfg::kHint & 4) {
-    u32 warp = warp_index();
-    if (warp < 4) produce(p, warp);
-    ptx::pin(warp);
-    if (uniform(warp) >= 4) consume(p, uniform(warp) / 4 - 1);
-    return;
-  }
+  allow_next_kernel(), wait_for_previous_kernel();  // for the passes that engines/hopper/matmul_passes.py adds
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { consume(p, warpgroup); });
 }

@@ -5,9 +5,9 @@
 
 using FactorRing = Ring<Shared::Factors, Cfg::kCluster>;
 
-// A factor's part of a stage, from kOffset on: kSpan of C's rows or columns, by kDepth. That is kSpan lines of 128 bytes.
+// A factor's part of a stage, from kOffset on: a tile's span of rows or of columns, by kDepth, in kLines lines of 128 bytes.
 // A line runs along the depth, or with kDepthDown along the span, and then each 64 lines are a panel.
-template <int kOffset, int kSpan, bool kDepthDown, int kBoxLines, int kBlocks> struct Factor {
+template <int kOffset, int kLines, bool kDepthDown, int kBoxLines, int kBlocks> struct Factor {
   static DEVICE u64 describe(u32 stage, int first, int step) {
     Tile<kDepth> tile = Tile<kDepth>{stage + kOffset}.from_row(first);
     return kDepthDown ? tile.down(step) : tile.along(step);
@@ -15,29 +15,27 @@ template <int kOffset, int kSpan, bool kDepthDown, int kBoxLines, int kBlocks> s
 
   // A warp loads one tile's stages. Of kBlocks that need the same lines, each loads its share for all.
   static DEVICE void load(FactorRing& ring, const TensorMap& map, int matrix, int first, Range depths) {
-    constexpr int kShare = kSpan / kBlocks;
+    constexpr int kShare = kLines / kBlocks;
     const int share = kBlocks > 1 ? ptx::cluster_rank() * kShare : 0;
 #pragma unroll 1
     for (int depth = depths.begin; depth < depths.end; depth += kDepth, ring.advance()) {
       ring.wait_empty();
-      ring.expect(kSpan * kPanelBytes);
+      ring.expect(kLines * kPanelBytes);
       if (!ptx::elect()) continue;
 #pragma unroll
       for (int box = 0; box < kShare / kBoxLines; ++box) {
         const u32 line = share + box * kBoxLines, to = ring.address() + kOffset + line * kPanelBytes;
         const int down = line % kDepth;
         const ptx::Corner corner{{kDepthDown ? first + int(line) - down : depth, kDepthDown ? depth + down : first + int(line), matrix, 0, 0}};
-        if (kBlocks > 1) ptx::tensor_load_multicast(to, map, corner, ring.full(), kEviction, (1 << kBlocks) - 1);
-        else ptx::tensor_load(to, map, corner, ring.full(), kEviction);
+        if (kBlocks > 1) ptx::tensor_load_multicast(to, map, corner, ring.full(), ptx::Eviction::kNormal, (1 << kBlocks) - 1);
+        else ptx::tensor_load(to, map, corner, ring.full(), ptx::Eviction::kNormal);
       }
     }
   }
-
-  static constexpr ptx::Eviction kEviction = Cfg::kHint & 2 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
 };
 
-using FactorA = Factor<0, Cfg::kRows, Cfg::kDepthDownA, Cfg::kBoxLinesA, kBlocksAcross>;
-using FactorB = Factor<Cfg::kRows * kPanelBytes, Cfg::kColumns, Cfg::kDepthDownB, Cfg::kBoxLinesB, kBlocksDown>;
+using FactorA = Factor<0, Cfg::kLinesA, Cfg::kDepthDownA, Cfg::kBoxLinesA, kBlocksAcross>;
+using FactorB = Factor<Cfg::kLinesA * kPanelBytes, Cfg::kLinesB, Cfg::kDepthDownB, Cfg::kBoxLinesB, kBlocksDown>;
 
 // Starts sums (+)= A B for one stage, from row `first_row` of the tile on, as one group.
 DEVICE void start_products(Sums& sums, u32 stage, int first_row, bool accumulate) {

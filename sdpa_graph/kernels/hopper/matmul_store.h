@@ -68,7 +68,7 @@ template <class T> class PanelWriter {
     ptx::fence_async_shared();
     ptx::sync_warp();
     if (ptx::elect()) {
-      ptx::tensor_store(p.c, at, outbox.address() + warp_row * kPanelBytes, Cfg::kHint & 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
+      ptx::tensor_store(p.c, at, outbox.address() + warp_row * kPanelBytes, ptx::Eviction::kNormal);
       ptx::bulk_commit();
     }
     outbox.advance();
@@ -89,7 +89,7 @@ template <class T> class ThreadWriter {
 
   DEVICE void write(const Results& results) const {
     const ProductTile& tile = results.tile;
-    const int columns = dim_of(c, -1) - tile.first_column;
+    const int columns = lesser(dim_of(c, -1) - tile.first_column, Cfg::kColumns);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll

@@ -5,6 +5,7 @@
 #include "common/elementwise.h"
 
 DEVICE void run(const PointwiseParams& p) {
+  allow_next_kernel(), wait_for_previous_kernel();
   const Loads loads(p.loads);
   const u32 columns = dim_of(p.out, -1), piece = ceil_div(columns, Cfg::kElements);
   for (u64 n = u64(block_index()) * Cfg::kThreads + thread_index(); n < u64(p.rows) * piece; n += u64(block_count()) * Cfg::kThreads) {
