@@ -94,6 +94,7 @@ def _kernel(
     a: _Loading,
     b: _Loading,
     chunked_c: bool,
+    contiguous_c: bool,
     elementwise: str,
     early: tuple[EarlyLoad, ...],
 ) -> Kernel:
@@ -105,6 +106,7 @@ def _kernel(
         **{f"{field}_a": value for field, value in a._asdict().items()},
         **{f"{field}_b": value for field, value in b._asdict().items()},
         "chunked_c": chunked_c,
+        "contiguous_c": contiguous_c,
     }
     calls = "".join(f"  f({v.load}, {v.kind:d}, {v.offset}, {CPP_TYPES[v.dtype]}());\n" for v in early)
     definitions = (
@@ -140,7 +142,9 @@ def _launch(problem: Matmul, config: MatmulConfig, target: Target) -> Launch:
         if load.kind == LoadKind.BY_BOTH:
             address = Address(loads[load.load].uid, alignment=CHUNK_BYTES)
             params.product.loads.loads[load.load].value = ScalarArg(address=address, dtype=load.dtype)
-    kernel = _kernel(config.compiled, len(loads), problem.dtype, a, b, chunked_c, matmul_source(problem), early)
+    kernel = _kernel(
+        config.compiled, len(loads), problem.dtype, a, b, chunked_c, c.stride[-1] == 1, matmul_source(problem), early
+    )
     return Launch(kernel, blocks, params.pack(), config.cluster)
 
 

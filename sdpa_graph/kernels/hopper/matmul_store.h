@@ -89,13 +89,14 @@ template <class T> class ThreadWriter {
 
   DEVICE void write(const Results& results) const {
     const ProductTile& tile = results.tile;
+    const i64 step = Cfg::kContiguousC ? 1 : stride_of(c, -1);
     const int columns = lesser(dim_of(c, -1) - tile.first_column, Cfg::kColumns);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
       for (int line = 0; line < Layout::kLines; ++line) {
         const int row = tile.first_row + results.row(slab, Layout::index(line, 0));
-        T* to = tile.origin<T>(c) + row * stride_of(c, -2) + tile.first_column * stride_of(c, -1);
+        T* to = tile.origin<T>(c) + row * stride_of(c, -2) + tile.first_column * step;
         if constexpr (Cfg::kChunkedC) {
           float values[Cfg::kColumns / 2];
 #pragma unroll
@@ -104,8 +105,8 @@ template <class T> class ThreadWriter {
         } else if (row < dim_of(c, -2)) {
 #pragma unroll
           for (int e = 0; e < Layout::kPerLine; ++e) {
-            const int i = Layout::index(line, e), column = results.column(i);
-            if (column < columns) to[column * stride_of(c, -1)] = stored(results.value(slab, i));
+            const T value = stored(results.value(slab, Layout::index(line, e)));
+            if (Layout::offset(e) < columns - results.column(0)) (to + results.column(0) * step)[Layout::offset(e) * step] = value;
           }
         }
       }
