@@ -36,8 +36,12 @@ def _admit_models_without_sdpa() -> None:
 
     @functools.wraps(choose)
     def choose_ours_too(model: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == _NAME and model._supports_attention_backend and model._supports_flash_attn:
-            return _NAME
+        if requested_attention == _NAME:
+            # A model with attention code of its own would take our masks for those of its eager attention.
+            if type(model).__module__.startswith("transformers.") and not model._can_set_attn_implementation():
+                raise ValueError(f"{type(model).__name__} does not use the attention interface, which {_NAME} needs")
+            if model._supports_attention_backend and model._supports_flash_attn:
+                return _NAME
         return choose(model, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = choose_ours_too  # type: ignore[method-assign, assignment]
@@ -140,6 +144,8 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface. As in its eager attention, the mask alone says what a window hides."""
+    if others.get("indices") is not None or others.get("block_indices") is not None:
+        raise NotImplementedError('this model attends to selected keys; use attn_implementation="sdpa" for it')
     if others.get("output_attentions"):
         warnings.warn('sdpa_graph gives no attention weights; attn_implementation="eager" does', stacklevel=2)
     mask = attention_mask.band if isinstance(attention_mask, _LazyMask) else attention_mask

@@ -143,6 +143,15 @@ def test_a_model_that_computes_with_the_mask_gets_the_real_one():
         lazy.fill_(True)
 
 
+def test_attention_that_would_be_computed_wrongly_is_refused():
+    config = transformers.FalconConfig(vocab_size=50, **SIZES)
+    with pytest.raises(ValueError, match="attention interface"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa_graph")
+    attention, x = transformers.AttentionInterface()["sdpa_graph"], torch.zeros(1, 2, 3, 8)
+    with pytest.raises(NotImplementedError, match="selected keys"):
+        attention(torch.nn.Module(), x, x, x, None, indices=torch.zeros(1, 3, 1).long())
+
+
 def test_a_padded_model_compiles_whole(device):
     (ours, eager), inputs = pair_of("gemma2", device), batch_of("left", device) | {"use_cache": False}
     ours.compile(fullgraph=True, backend="eager")
