@@ -79,7 +79,6 @@ def _kernels(
         "many_heads": many_heads,
         "parts": parts,
         "pingpong": config.pingpong,
-        "prefetches": config.prefetches,
         "dynamic": _is_dynamic(one, features),
         "paired": features.right_bound and not _is_dynamic(one, features),
         "items_wait": one.ordered,

@@ -20,7 +20,7 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
     """The longest streamed tile that fits."""
     for stream in (128, 64) if passes == 1 else (128, 64, 32):
         for staged in dict.fromkeys((staged_bias, False)):
-            c = BackwardConfig(passes=passes, stream=stream, staged_bias=staged)
+            c = BackwardConfig(passes=passes, stream=stream, staged_bias=staged, pingpong=passes < 3)
             spare = 44 + (stream > 64) * 32 * (features.random_dropout or not features.plain_scores)
             registers = register_split(WARPGROUPS, c.lean)["consumer_registers"] - spare
             every = passes_of(c, features)

@@ -43,7 +43,6 @@ class BackwardConfig(Config):
     ordered: bool = True  # whether key tiles add to dQ in turn; see kernels/hopper/dq.h
     staged_bias: bool = False
     pingpong: bool = True
-    prefetches: bool = True
     lean: bool = True  # whether the producer gives up all the registers that it can
 
     def heads_per_item(self, a: Attention) -> int:

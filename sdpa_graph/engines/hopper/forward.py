@@ -80,7 +80,7 @@ def _schedule(a: Attention, config: ForwardConfig, workers: int, counter: Addres
         columns=columns,
         group=group,
         last_group=last_group,
-        sorted_rounds=1 if config.prefetches & 4 else sorted_rounds(a.batch * columns, tiles, workers),
+        sorted_rounds=sorted_rounds(a.batch * columns, tiles, workers),
         batch_first=shares_bias,
     )
 
@@ -104,7 +104,7 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         return forward_choice.estimate_us(problem, config, target)
 
     def defers(self, problem: Forward) -> bool:
-        return forward_choice.is_short_decode(problem.attention)
+        return forward_choice.suits_small_blocks(problem.attention)
 
     def program(self, problem: Forward, config: ForwardConfig, target: Target) -> Program:
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()

@@ -35,9 +35,10 @@ def _row_bytes(features: Features) -> int:
 
 
 def _takes_turns(features: Features, warpgroups: int) -> bool:
-    if features.fp8:
-        return features.dim_v > {2: 128, 3: 64}.get(warpgroups, 0) and not (warpgroups == 4 and features.right_bound)
-    return not (warpgroups == 4 and features.right_bound)
+    """Turns cost more than they bring where products are brief, or where warpgroups could run ahead of a diagonal."""
+    if warpgroups == 4:
+        return not features.right_bound
+    return not features.fp8 or features.dim_v > (64 if warpgroups == 3 else 128)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,25 +51,28 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
         return needed <= registers and shared_memory(c, features).size <= budget
 
     wide, row_bytes = features.dim_v > 128, _row_bytes(features)
-    widths = {1: (128, 96, 64, 32), 2: (128, 96, 64, 32), 3: (128, 96), 4: (64,)}[warpgroups]
-    if features.block_mask or decodes:
-        widths = tuple(n for n in widths if n != 96 and (not decodes or n <= max(_DECODE_BYTES // 2 // row_bytes, 64)))
+    widths = {3: (128, 96), 4: (64,)}.get(warpgroups, (128, 64, 32) if features.block_mask else (128, 96, 64, 32))
+    if decodes:
+        widths = (128, 64, 32) if 2 * 128 * row_bytes <= _DECODE_BYTES else (64, 32)
     base = ForwardConfig(warpgroups, bias_stages=int(staged_bias), pingpong=_takes_turns(features, warpgroups))
     base = replace(base, lean=wide and warpgroups == 2)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return None
 
-    holds = decodes or features.dim_qk * ITEMSIZE[features.element] <= 128
-    overlaps = warpgroups <= 2 and 384 <= row_bytes and not wide and not decodes
+    # Starting early pays where P V is long next to the softmax, but not so long as to hide all of it.
+    starts_early = warpgroups <= 2 and row_bytes >= 384 and features.plain_scores and not (wide or decodes)
+    holds = decodes or features.score_mod or (features.dim_qk * ITEMSIZE[features.element] <= 128 and config.keys != 96)
+    deeper = () if decodes else (3, 4) if config.keys > 64 else (3, 4, 6, 8)
     wishes = (
-        *({"early": min(n, config.keys // 4)} for n in (8, 16) if overlaps),
+        *({"early": min(n, config.keys // 4)} for n in (8, 16) if starts_early),
         {"held": qk_steps(features) * holds},
         {"bias_stages": 2 * staged_bias},
-        {"q_stages": 2},
-        *({"stages": n} for n in ((3, 4, 6, 8)[: 2 + 2 * (config.keys <= 64)] if not decodes else ())),
+        {"q_stages": 1 if features.fp8 else 2},
+        *({"stages": n} for n in deeper),
     )
     for wish in wishes:
-        if not ("q_stages" in wish and config.held) and fits(better := replace(config, **wish)):  # type: ignore[arg-type]
+        better = replace(config, **wish)  # type: ignore[arg-type]
+        if fits(better) and not (better.held and better.q_stages > 1):  # a held Q frees its buffer at once
             config = better
     return config
 
@@ -78,10 +82,11 @@ def _widest_pack(a: Attention) -> int:
     return max(n for n in range(1, min(group, WARPGROUP_ROWS) + 1) if group % n == 0)
 
 
-def is_short_decode(a: Attention) -> bool:
-    """Whether a few rows meet so few keys that latency is all. A block for each warp's worth of them is then faster."""
+def suits_small_blocks(a: Attention) -> bool:
+    """Whether this is a decode that `portable` runs faster: so short that latency is all, or from small pages."""
     stored = a.batch * a.k.dim[1] * a.seq_kv * (a.dim_qk + a.dim_v) * a.q.itemsize
-    return a.seq_q * _widest_pack(a) <= 16 and a.q.itemsize == 2 and a.seq_kv >= 1024 and stored <= 32 << 20
+    decodes = a.seq_q * _widest_pack(a) <= 16 and a.q.itemsize == 2 and a.seq_kv >= 1024
+    return decodes and (stored <= 32 << 20 or (a.k_table is not None and a.k.dim[2] < 64))
 
 
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:

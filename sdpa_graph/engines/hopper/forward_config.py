@@ -40,7 +40,6 @@ class ForwardConfig(Config):
     bias_stages: int = 0  # with none, threads read the bias from global memory
     early: int = 0  # scores of each row that a thread exponentiates while P V still runs, at a register each
     pingpong: bool = True  # whether warpgroups take strict turns
-    prefetches: int = 0
     dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
     lean: bool = False  # whether the producer gives up all the registers that it can
 

@@ -72,7 +72,7 @@ class SharedMemory:
 
 
 def register_split(warpgroups: int, lean_producer: bool) -> dict[str, int]:
-    """Registers a thread, for `Cfg`. A block starts with an even share of 64K, in units of 8, and deals it out again."""
+    """Registers a thread, for `Cfg`. A block starts with even shares of 64K, in units of 8, and deals them anew."""
     if warpgroups == 1:
         return {"producer_registers": 0, "consumer_registers": 255}
     pool = 512 // (warpgroups + 1) // 8 * 8 * (warpgroups + 1)

@@ -19,10 +19,6 @@ class BackwardLoader {
       if (!work.exists()) return;
       // The resident tiles' buffers are the last to come free, so the first streamed tiles go ahead of them.
       bool opened = false;
-      if (Cfg::kPrefetches && ptx::elect()) {
-        x_source(work).prefetch<kPanelsQK>(work.token);
-        if (kNeedsDs) u_source(work).prefetch<kPanelsV>(work.token);
-      }
       Streams streams = streams_of(work.sequence);
       work.for_each_step(p, [&](const Step& step) {
         load_streamed(work.sequence, streams, step);

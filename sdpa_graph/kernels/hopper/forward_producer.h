@@ -26,11 +26,7 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
     if (!work.exists()) return;
     int head = work.head / a.k_group;
     RowSource q(p.q, work.sequence.batch, work.head, work.sequence.len_q);
-    if (Cfg::kPrefetches & 1 && ptx::elect())
-      for (int w = 0; w < Cfg::kWarpgroups; ++w) q.prefetch<kPanelsQK>(work.query + w * kQueries);
     load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);
-    if (Cfg::kPrefetches & 2 && ptx::elect())
-      for (int w = 0; w < Cfg::kWarpgroups; ++w) q.prefetch<kPanelsQK>(work.query + w * kQueries);
     for (int w = 0; w < Cfg::kWarpgroups; ++w) {
       QRing ring = q_ring.of_copy(w);
       ring.wait_empty();

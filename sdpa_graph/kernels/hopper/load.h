@@ -33,11 +33,6 @@ class RowSource {
     for (int panel = 0; panel < kPanels; ++panel) ptx::tensor_load(to.address + panel * to.kPanelStride, map, at(row, panel), barrier, eviction);
   }
 
-  template <int kPanels> DEVICE void prefetch(int row) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) ptx::tensor_prefetch(map, at(row, panel));
-  }
-
  private:
   DEVICE ptx::Corner at(int row, int panel) const {
     ptx::Corner c = corner;

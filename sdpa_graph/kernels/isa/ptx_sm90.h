@@ -85,9 +85,6 @@ DEVICE void tensor_load_multicast(u32 to, const TensorMap& map, Corner c, u32 ba
                ".L2::cache_hint [%6], [%5, {%0, %1, %2, %3, %4}], [%7], %9, %8;"
                ::SDPA_CORNER, "l"(&map), "r"(to), "r"(barrier), "l"(u64(eviction)), "h"(blocks) : "memory");
 }
-DEVICE void tensor_prefetch(const TensorMap& map, Corner c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%5, {%0, %1, %2, %3, %4}];" ::SDPA_CORNER, "l"(&map) : "memory");
-}
 DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from, Eviction eviction) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%5, {%0, %1, %2, %3, %4}], [%6], %7;"
                ::SDPA_CORNER, "l"(&map), "r"(from), "l"(u64(eviction)) : "memory");
