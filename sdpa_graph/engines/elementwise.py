@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.divisor import Divisor, divisor
 from sdpa_graph.engines.expression_cpp import function_source
 from sdpa_graph.engines.params import I32, I64, U32, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import constants
@@ -34,14 +35,6 @@ class LoadArg(Struct):
 
 class LoadsArg(Struct):
     loads: Annotated[tuple[LoadArg, ...], Count(MAX_LOADS)]
-
-
-class Divisor(Struct):
-    """Lets a kernel divide by multiplying. A block's first load waits for three such quotients."""
-
-    value: U32
-    multiplier: U32
-    shift: U32
 
 
 class TileOrder(Struct):
@@ -106,19 +99,14 @@ def matmul_source(problem: Matmul) -> str:
     )
 
 
-def _divisor(value: int) -> Divisor:
-    shift = (value - 1).bit_length()
-    return Divisor(value=value, multiplier=ceil_div(1 << 31 + shift, value), shift=shift)
-
-
 def _tile_order(down: int, across: int, band: int) -> TileOrder:
     height = min(band, down)
     last_band = (down - 1) // height
     return TileOrder(
-        matrix=_divisor(down * across),
-        band=_divisor(height * across),
-        height=_divisor(height),
-        last_height=_divisor(down - last_band * height),
+        matrix=divisor(down * across),
+        band=divisor(height * across),
+        height=divisor(height),
+        last_height=divisor(down - last_band * height),
         last_band=last_band,
     )
 

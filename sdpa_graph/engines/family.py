@@ -81,10 +81,6 @@ class Family(ABC, Generic[P, C]):
     def estimate_us(self, problem: P, config: C, target: Target) -> float:
         """Modelled time, which ranks the legal configs of this family."""
 
-    def defers(self, problem: P) -> bool:
-        """Whether the engines after this one are faster for the problem, and so should be offered first."""
-        return False
-
     @abstractmethod
     def program(self, problem: P, config: C, target: Target) -> Program: ...
 

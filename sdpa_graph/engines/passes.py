@@ -3,17 +3,20 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from sdpa_graph.backends.launch import WORKSPACE, Kernel, Launch
 from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.divisor import Divisor, divisor
 from sdpa_graph.engines.features import AttentionArgs, Features
 from sdpa_graph.engines.params import I32, I64, Address, Count, Ptr, Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, TensorArg, has_whole_chunks, scalar_arg, tensor_arg
 from sdpa_graph.problems.attention import Attention, Backward, Forward
+from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.operand import Operand, Scalar
 
+_SPLITS_AT_ONCE = 4
 _THREADS = 256
 
 
@@ -86,22 +89,43 @@ def splits_arg(a: Attention, count: int, workspace: Arena) -> SplitsArg:
     return SplitsArg(outputs=in_workspace(outputs), totals=in_workspace(totals), count=count)
 
 
-class CombineParams(Struct):
+class CombineArg(Struct):
     o: TensorArg | None
     splits: SplitsArg
-    sharers: I32
+    sharers_log2: I32
+    queries: Divisor
+    heads: Divisor
     rows: RowOutputs
+
+
+class CombineParams(Struct):
+    merge: CombineArg
     attention: AttentionArgs
+
+
+def combine_constants(features: Features, output: DataType) -> dict[str, Any]:
+    """What kernels/common/combine.h reads from `Cfg`."""
+    return {"output": output, "piece_width": math.gcd(features.dim_v, 4), "splits_at_once": _SPLITS_AT_ONCE}
+
+
+def combine_arg(problem: Forward, splits: SplitsArg) -> CombineArg:
+    sharers_log2 = min((ceil_div(splits.count, _SPLITS_AT_ONCE) - 1).bit_length(), 5)
+    return CombineArg(
+        o=tensor_arg(problem.attention.o),
+        splits=splits,
+        sharers_log2=sharers_log2,
+        queries=divisor(problem.attention.seq_q),
+        heads=divisor(problem.attention.heads),
+        rows=row_outputs(problem),
+    )
 
 
 def combine(problem: Forward, features: Features, args: AttentionArgs, splits: SplitsArg) -> Launch:
     """Merge the splits that the previous launch wrote, for live rows only. It writes padded rows and raises amaxes."""
-    a = problem.attention
-    width, batch = math.gcd(a.dim_v, 4), 4
-    sharers = min(1 << (ceil_div(splits.count, batch) - 1).bit_length(), 32)
-    kernel = _kernel("combine", CombineParams, features, 128, output=a.o.dtype, width=width, batch=batch)
-    params = CombineParams(o=tensor_arg(a.o), splits=splits, sharers=sharers, rows=row_outputs(problem), attention=args)
-    threads = a.batch * a.heads * a.seq_q * (a.dim_v // width) * sharers
+    a, merge = problem.attention, combine_arg(problem, splits)
+    cfg = combine_constants(features, a.o.dtype)
+    threads = a.batch * a.heads * a.seq_q * (a.dim_v // cfg["piece_width"]) << merge.sharers_log2
+    kernel, params = _kernel("combine", CombineParams, features, 128, **cfg), CombineParams(merge=merge, attention=args)
     return Launch(kernel, ceil_div(threads, 128), params.pack(), overlaps_previous=True)
 
 

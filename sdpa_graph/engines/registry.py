@@ -44,10 +44,6 @@ def _families(engine: Engine, problem: Problem) -> list[Family[Any, Any]]:
     return [family for family in engine.families if isinstance(problem, family.problem_type)]
 
 
-def preferred_engines(problem: Problem) -> list[Engine]:
-    return sorted(allowed_engines(), key=lambda engine: any(f.defers(problem) for f in _families(engine, problem)))
-
-
 def _judge(engine: Engine, family: Family[Any, Any], config: Config, problem: Problem, target: Target) -> Choice | str:
     reason = family.why_not_config(problem, config, target)
     return reason or Choice(engine.name, family, config, family.estimate_us(problem, config, target))

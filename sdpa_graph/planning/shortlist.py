@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sdpa_graph.backends.device import Target
-from sdpa_graph.engines.registry import Choice, Refusal, allowed_engines, named, preferred_engines, rank
+from sdpa_graph.engines.registry import Choice, Refusal, allowed_engines, named, rank
 from sdpa_graph.enums import heur_mode, numerical_note
 from sdpa_graph.errors import cudnnGraphNotSupportedError
 from sdpa_graph.planning import tuning
@@ -70,7 +70,7 @@ class Shortlist:
         tuned = tuning.recall(problem, self.target)
         if tuned and isinstance(best := named(tuned, problem, self.target), Choice):
             yield best
-        for engine in preferred_engines(problem):
+        for engine in engines:
             yield from rank(engine, problem, self.target, refusals)
 
     def steps(self, n: int, refusals: list[Refusal] | None = None) -> Iterator[Step]:

@@ -2,7 +2,8 @@
 
 from sdpa_graph.engines.family import Engine
 from sdpa_graph.engines.hopper.backward import BackwardFamily
+from sdpa_graph.engines.hopper.decode import DecodeFamily
 from sdpa_graph.engines.hopper.forward import ForwardFamily
 from sdpa_graph.engines.hopper.matmul import MatmulFamily
 
-HOPPER = Engine("hopper", (ForwardFamily(), BackwardFamily(), MatmulFamily()))
+HOPPER = Engine("hopper", (ForwardFamily(), DecodeFamily(), BackwardFamily(), MatmulFamily()))

@@ -1,5 +1,7 @@
 """What the models of every family share: the chip's rates, and how work spreads over its multiprocessors."""
 
+import math
+
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.problems.attention import Attention
 
@@ -8,7 +10,8 @@ CYCLES_PER_US = 1700.0
 FLOPS_PER_CYCLE = 4096  # of one multiprocessor, in 16 bits
 EXPS_PER_CYCLE = 16
 MEMORY_BYTES_PER_US = 2.9e6
-BLOCK_BYTES_PER_CYCLE = 40  # the most that one multiprocessor draws from memory
+BLOCK_BYTES_PER_US = 1e5  # the most that one multiprocessor draws from memory
+MEMORY_LATENCY_US = 1.0  # under load
 LAUNCH_US = 4.0
 OVERLAPPED_LAUNCH_US = 2.0
 
@@ -40,3 +43,9 @@ def makespan(costs: list[float], items: int, workers: int) -> float:
     mean, longest, shortest = sum(costs) / len(costs), max(costs), min(costs)
     idle_share = ceil_div(items, workers) - items / workers  # of the last round, which holds the shortest items
     return max(longest, items * mean / workers + idle_share * shortest)
+
+
+def forward_us(busy_us: float, traffic: float, extra_launches: int) -> float:
+    """A smooth maximum of the multiprocessors' time and memory's, so that forward families rank against each other."""
+    longer = math.sqrt(math.hypot(busy_us**2, (traffic / MEMORY_BYTES_PER_US) ** 2))
+    return LAUNCH_US + OVERLAPPED_LAUNCH_US * extra_launches + longer

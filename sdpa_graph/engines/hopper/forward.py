@@ -103,9 +103,6 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
     def estimate_us(self, problem: Forward, config: ForwardConfig, target: Target) -> float:
         return forward_choice.estimate_us(problem, config, target)
 
-    def defers(self, problem: Forward) -> bool:
-        return forward_choice.suits_small_blocks(problem.attention)
-
     def program(self, problem: Forward, config: ForwardConfig, target: Target) -> Program:
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
         rows = passes.row_outputs(problem)

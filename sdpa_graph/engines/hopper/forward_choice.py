@@ -82,13 +82,6 @@ def _widest_pack(a: Attention) -> int:
     return max(n for n in range(1, min(group, WARPGROUP_ROWS) + 1) if group % n == 0)
 
 
-def suits_small_blocks(a: Attention) -> bool:
-    """Whether this is a decode that `portable` runs faster: so short that latency is all, or from small pages."""
-    stored = a.batch * a.k.dim[1] * a.seq_kv * (a.dim_qk + a.dim_v) * a.q.itemsize
-    decodes = a.seq_q * _widest_pack(a) <= 16 and a.q.itemsize == 2 and a.seq_kv >= 1024
-    return decodes and (stored <= 32 << 20 or (a.k_table is not None and a.k.dim[2] < 64))
-
-
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     a, features, widest = problem.attention, features_of(problem), _widest_pack(problem.attention)
     assert target.arch is not None
@@ -123,5 +116,4 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     opening = rows * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
     traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
-    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
-    return launches + math.hypot(busy, traffic / cost.MEMORY_BYTES_PER_US / 2)
+    return cost.forward_us(busy, traffic, extra_launches=(c.splits > 1) + c.dynamic)

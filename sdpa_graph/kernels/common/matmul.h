@@ -1,14 +1,8 @@
 // Which tile of which product a block of a matmul kernel owns, and the pointwise work around the product.
 #pragma once
 
+#include "common/divisor.h"
 #include "common/elementwise.h"
-
-// Gives the quotient of x, which is below 2^31, and leaves the remainder in it.
-DEVICE u32 divide(u32& x, const Divisor& by) {
-  const u32 quotient = u32(wide_multiply(2 * x, by.multiplier) >> 32) >> by.shift;
-  x -= quotient * by.value;
-  return quotient;
-}
 
 class ProductTile {
  public:

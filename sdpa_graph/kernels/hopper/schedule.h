@@ -93,7 +93,7 @@ template <class Side> class Schedule {
 
   DEVICE void sort_window() {
     int batch = next_batch + lane_index(), count = lesser(a.batch - next_batch, kWaveSize);
-    Sequence own = batch < a.batch ? sequence_of(a, batch) : Sequence{};
+    Sequence own = batch < a.batch ? sequence_of(a, batch) : Sequence{0, 0, 0};
     int items = Side::tiles(own) * s.columns, cost = Side::cost(own), begin = window_end;
     for (int lane = 0; lane < count; ++lane) {
       int other_cost = shuffle(cost, lane), other_items = shuffle(items, lane);

@@ -1,0 +1,53 @@
+"""The hopper engine's attention kernels under configs that small problems would not get, several items to a block."""
+
+import numpy as np
+import pytest
+from support.cases import BF16, E4M3, Case
+from support.harness import check_backward, check_forward
+from support.places import HOPPER
+
+from sdpa_graph.engines.hopper.backward_config import BackwardConfig
+from sdpa_graph.engines.hopper.decode import DecodeConfig
+from sdpa_graph.engines.hopper.forward_config import ForwardConfig
+
+pytestmark = [pytest.mark.places(where=lambda place: place.engine == "hopper"), pytest.mark.emulated(HOPPER)]
+
+CAUSAL = Case(b=2, h=3, sq=400, skv=430, d=32, right=0, bottom_right=True)
+PADDED = CAUSAL.but(lens_q=(400, 70), lens_kv=(430, 20))
+PAGED = Case(h=6, hk=2, sq=3, skv=640, d=48, dv=32, page=32, lens_q=(3, 1), lens_kv=(601, 0), sink=True, dropout=0.25)
+
+FORWARD = {
+    "skips_and_swaps_rows": (ForwardConfig(4, keys=64, stages=3, pingpong=False), PADDED),
+    "skips_in_turn": (ForwardConfig(2, keys=32, bias_stages=1), CAUSAL.but(bias="qk", skv=432, left=150)),
+    "fp8_in_96_keys": (ForwardConfig(3, keys=96), CAUSAL.but(dtype=E4M3, d=64)),
+    "claims_items": (ForwardConfig(2, keys=64, q_stages=2, dynamic=True), PADDED.but(right=None, bottom_right=False)),
+    "splits_pages": (ForwardConfig(1, keys=64, pack=3, splits=5), PAGED),
+    "decodes_in_a_cluster": (DecodeConfig(2, stages=3, blocks=3), PAGED),
+    "decodes_then_combines": (DecodeConfig(1, stages=2, blocks=9), PAGED.but(left=500, right=0, bottom_right=True)),
+}
+BACKWARD = {
+    "window_over_heads": (BackwardConfig(), CAUSAL.but(h=4, hk=2, d=64, left=130, deterministic=True)),
+    "in_any_order": (BackwardConfig(stream=128, ordered=False), PADDED.but(ragged=True)),
+}
+
+
+@pytest.mark.parametrize("name", FORWARD)
+def test_forward(name, place):
+    config, case = FORWARD[name]
+    check_forward(case, place, config.name)
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_backward(name, place):
+    config, case = BACKWARD[name]
+    check_backward(case, place, config.name)
+
+
+@pytest.mark.parametrize("rise", [-40.0, 0.5, 3.0, 200.0], ids=["falling", "within_slack", "past_slack", "overflowing"])
+def test_scores_that_change_from_tile_to_tile(rise, place):
+    """The softmax tries each tile against a maximum that lags, and `score_max` must be the true one all the same."""
+    case = Case(b=1, h=1, sq=20, skv=256, d=16, dtype=BF16, scale=1.0, score_outputs=True)
+    keys = np.zeros((1, 1, 256, 16))
+    keys[..., 0], keys[..., 1] = np.arange(256) // 32 * rise, np.arange(256) % 7 / 8
+    for outputs in (True, False):
+        check_forward(case.but(score_outputs=outputs), place, ForwardConfig(1, keys=32, early=4).name, q=1.0, k=keys)

@@ -1,0 +1,59 @@
+"""What the hopper engine makes of attention on an H100 that is not here, and what NVRTC makes of its kernels."""
+
+import pytest
+from support.absent_chips import tensor
+
+import sdpa_graph as sg
+from sdpa_graph.backends.compilers.nvrtc import Nvrtc
+from sdpa_graph.backends.compilers.resources import resources_of
+
+T = sg.data_type
+
+
+def plan_of(batch, queries, keys, dim, backward=False, dtype=T.BFLOAT16, **options):
+    graph = sg.pygraph(io_data_type=dtype, intermediate_data_type=T.FLOAT, sm_version=90)
+    q, k, v = (tensor(graph, (batch, heads, tokens, dim)) for heads, tokens in ((32, queries), (8, keys), (8, keys)))
+    if backward:
+        o, do = (tensor(graph, (batch, 32, queries, dim)) for _ in range(2))
+        stats = tensor(graph, (batch, 32, queries, 1)).set_data_type(T.FLOAT)
+        results = graph.sdpa_backward(q, k, v, o, do, stats, **options)
+    elif dtype == T.FP8_E4M3:
+        scales = (tensor(graph, (1, 1, 1, 1)).set_data_type(T.FLOAT) for _ in range(6))
+        results = graph.sdpa_fp8(q, k, v, *scales, generate_stats=False, **options)[:1]
+    else:
+        results = graph.sdpa(q, k, v, generate_stats=False, **options)[:1]
+    for result in results:
+        result.set_output(True)
+    return graph._ranked().best()
+
+
+def test_a_short_decode_is_one_launch():
+    plan = plan_of(1, 1, 4096, 128)
+    assert plan.name.startswith("hopper_decode") and len(plan.launches) == 1
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_model_needs_few_kernels_for_all_its_lengths(dim):
+    shapes = [(batch, tokens, tokens) for batch in (1, 3, 32) for tokens in (1, 9, 40, 130, 700, 3000, 20000)]
+    plans = [plan_of(*shape, dim, use_causal_mask=True) for shape in shapes]
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 6
+
+
+@pytest.mark.parametrize(
+    ("queries", "dim", "options"),
+    [
+        (4096, 128, {}),
+        (4096, 256, {}),
+        (1, 128, {}),
+        (4096, 128, {"dtype": T.FP8_E4M3}),
+        (4096, 128, {"backward": True}),
+    ],
+    ids=["forward", "wide", "decode", "fp8", "backward"],
+)
+def test_compiles_cleanly(queries, dim, options):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    plan = plan_of(2, queries, 4096, dim, **options)
+    kernel = next(launch.kernel for launch in plan.launches if launch.kernel.name.startswith("hopper"))
+    binary, log = Nvrtc(plan.target.arch).compile_with_log(kernel)
+    assert "Performance Loss" not in log  # wgmma was serialised, or setmaxnreg ignored
+    assert resources_of(binary).scratch_bytes <= 64  # a few values outside the main loop
