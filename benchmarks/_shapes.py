@@ -24,7 +24,7 @@ class Shape(NamedTuple):
             return self.batch, self.kv_heads, self.keys, self.features
         return self.batch, self.heads, self.queries, 1 if uid == STATS else self.features
 
-    def declare(self, backward, dtype=np.float16, stats=True, **options):
+    def declare(self, backward, dtype=np.float16, stats=True, deterministic=False, **options):
         graph = sg.pygraph(io_data_type=dtype, **options)
 
         def tensor(uid):
@@ -34,7 +34,11 @@ class Shape(NamedTuple):
 
         scores = dict(attn_scale=self.features**-0.5, use_causal_mask_bottom_right=self.causal)
         if backward:
-            uids, results = (DQ, DK, DV), graph.sdpa_backward(*map(tensor, (Q, K, V, OUT, D_OUT, STATS)), **scores)
+            inputs = map(tensor, (Q, K, V, OUT, D_OUT, STATS))
+            uids, results = (
+                (DQ, DK, DV),
+                graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **scores),
+            )
         else:
             uids, results = (OUT, STATS), graph.sdpa(*map(tensor, (Q, K, V)), generate_stats=stats, **scores)
         for uid, result in zip(uids, results, strict=True):
