@@ -46,6 +46,7 @@ def test_through_the_real_bindings_on_a_double(kind, tmp_path):
     subprocess.run(["c++", *flags, DOUBLES / source, "-o", library, "-ldl"], check=True)
     result = run_python(
         *("-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", DOUBLES / "device_checks.py"),
+        PYTEST_ADDOPTS="",
         DOUBLE_KIND=kind,
         DOUBLE_LIBRARY=str(library),
         LD_LIBRARY_PATH=os.pathsep.join(filter(None, (str(library.parent), os.environ.get("LD_LIBRARY_PATH")))),

@@ -42,7 +42,7 @@ class HipDevice(GpuDevice):
             raise DeviceError(f"to use an AMD GPU, {INSTALL_HIP} ({error})") from error
         super().__init__("hip", ordinal, runtime)
         # hip-python's own form of this function takes no mode.
-        library = ctypes.CDLL(loaded_file("amdhip64") or "libamdhip64.so")
+        library = ctypes.CDLL(str(loaded_file("amdhip64") or "libamdhip64.so"))
         self._exchange_capture_mode = library.hipThreadExchangeStreamCaptureMode
 
     def _count_devices(self) -> int:
