@@ -12,7 +12,7 @@ from _common import check, open_chip, reference_attention
 import sdpa_graph as sg
 from sdpa_graph.backends.architectures import ARCHITECTURES
 
-BATCH, HEADS, KV_HEADS, TOKENS, DIM, WINDOW = 2, 4, 2, 160, 64, 48
+BATCH, HEADS, KV_HEADS, TOKENS, DIM, WINDOW = 2, 4, 2, 330, 64, 256
 PLANNED_TOKENS = 32768  # enough to fill any chip; a kernel takes its lengths at run time
 CAN_EMULATE = sys.platform == "linux" and any(map(shutil.which, ("g++", "clang++")))
 RANDOM = np.random.default_rng(0)
