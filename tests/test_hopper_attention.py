@@ -23,7 +23,7 @@ FORWARD = {
     "claims_items": (ForwardConfig(2, keys=64, q_stages=2, dynamic=True), PADDED.but(right=None, bottom_right=False)),
     "splits_pages": (ForwardConfig(1, keys=64, pack=3, splits=5), PAGED),
     "decodes_in_a_cluster": (DecodeConfig(2, stages=3, blocks=3), PAGED),
-    "decodes_then_combines": (DecodeConfig(1, stages=2, blocks=9), PAGED.but(left=500, right=0, bottom_right=True)),
+    "decodes_in_a_window": (DecodeConfig(4, stages=2, blocks=1), PAGED.but(left=500, right=0, bottom_right=True)),
 }
 BACKWARD = {
     "window_over_heads": (BackwardConfig(), CAUSAL.but(h=4, hk=2, d=64, left=130, deterministic=True)),

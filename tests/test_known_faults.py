@@ -204,3 +204,9 @@ def test_running_leaves_the_threads_context_unchanged(place):
     with ThreadPoolExecutor(1) as pool:
         for before, after in (contexts(), pool.submit(contexts).result()):
             assert before == after
+
+
+@pytest.mark.emulated(RDNA)
+def test_padding_of_a_dropout_mask_stays_out_of_padded_rows(place):
+    """No tile of these keys is cut, so only the queries' length can hide the mask's NaN."""
+    check(Case(b=1, sq=40, skv=128, lens_q=(21,), lens_kv=(128,), dropout=0.25, dropout_mask="bhqk"), place)

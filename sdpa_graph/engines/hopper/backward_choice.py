@@ -17,18 +17,28 @@ from sdpa_graph.problems.attention import Backward
 
 @functools.lru_cache(maxsize=1024)
 def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> BackwardConfig | None:
-    """The longest streamed tile that fits."""
-    for stream in (128, 64) if passes == 1 else (128, 64, 32):
-        for staged in dict.fromkeys((staged_bias, False)):
-            c = BackwardConfig(passes=passes, stream=stream, staged_bias=staged, pingpong=passes < 3)
-            spare = 44 + (stream > 64) * 32 * (features.random_dropout or not features.plain_scores)
-            registers = register_split(WARPGROUPS, c.lean)["consumer_registers"] - spare
-            every = passes_of(c, features)
-            if all(p.tile_registers(features) <= registers for p in every) and all(
-                shared_memory(c, p, features, budget).size <= budget for p in every
-            ):
-                return c
-    return None
+    """The longest streamed tiles that fit."""
+
+    def fits(c: BackwardConfig) -> bool:
+        registers = register_split(WARPGROUPS, c.lean)["consumer_registers"]
+        busy = features.random_dropout or not features.plain_scores
+        return all(
+            p.tile_registers(features) + (44 if passes == 1 or busy else 32) + 32 * (p.stream > 64 and busy)
+            <= registers
+            and shared_memory(c, p, features, budget).size <= budget
+            for p in passes_of(c, features)
+        )
+
+    streams = (128, 64) if passes == 1 else (128, 64, 32) if features.block_mask else (128, 64, 48, 32)
+    configs = (
+        BackwardConfig(passes, stream, staged_bias=staged, pingpong=passes < 3)
+        for stream in streams
+        for staged in dict.fromkeys((staged_bias, False))
+    )
+    config = next(filter(fits, configs), None)
+    if config and passes > 1 and config.stream < 64 and fits(longer := replace(config, dq_stream=64)):
+        return longer
+    return config
 
 
 def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
@@ -57,7 +67,7 @@ def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:
     for one in every:
         width = dim_qk * (1 + one.own_gradient + one.fused_dq) + a.dim_v * (one.own_gradient + one.value_gradient)
         scores = RESIDENT * one.stream
-        step = scores * (2.5 * width / cost.FLOPS_PER_CYCLE + 0.5 / cost.EXPS_PER_CYCLE)
+        step = scores * (2.5 * max(0.8 + 12 / one.stream, 1) * width / cost.FLOPS_PER_CYCLE + 0.5 / cost.EXPS_PER_CYCLE)
         heads, parts = (c.heads_per_item(a), c.token_parts) if one.owns_keys else (1, 1)
         if one.ordered:  # waiting for turns, which several heads to an item mostly hide
             step *= 1.07 if heads == 1 else 1.02

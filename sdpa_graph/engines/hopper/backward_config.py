@@ -32,6 +32,7 @@ class BackwardConfig(Config):
 
     passes: int = 1  # 1: all gradients at once; 2: dK and dV, then dQ; 3: dV, dK, dQ
     stream: int = 64  # tokens in a streamed tile
+    dq_stream: int = 0  # the same for dQ's own pass, if it differs
     stages: int = 2  # of the streamed tiles, where shared memory allows
     resident_stages: int = 1  # of K, in a pass that owns the keys, or of Q
     held_x: int = 0  # 32-byte steps of the scores' resident factor that are kept in registers
@@ -90,7 +91,7 @@ def passes_of(c: BackwardConfig, features: Features) -> tuple[Pass, ...]:
     if c.passes == 1:
         return (one(True, True, True),)
     keys = (one(True, True, True),) if c.passes == 2 else (one(True, True, False), one(True, False, True))
-    return (*keys, one(False, False, True))
+    return (*keys, one(False, False, True, c.dq_stream or c.stream))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,6 +125,7 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
     bounds = {
         "passes": (1, 3),
         "stream": (16, 128),
+        "dq_stream": (0, 128 * (c.passes > 1)),
         "stages": (2, 4),
         "resident_stages": (1, 2),
         "held_x": (0, ceil_div(a.dim_qk * _ITEMSIZE, STEP_BYTES)),
@@ -135,8 +137,8 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
     }
     if reason := c.why_not_within(bounds):
         return reason
-    if c.stream % 16 or group % c.head_parts:
-        return f"stream must be a multiple of 16, and head_parts must divide {group}"
+    if c.stream % 16 or c.dq_stream % 16 or group % c.head_parts:
+        return f"streams must be multiples of 16, and head_parts must divide {group}"
     if a.batch * a.heads * c.token_parts * ceil_div(a.seq_kv, RESIDENT) >= 1 << 30:
         return "there are more items than the schedule can count"
     if c.passes == 1:
@@ -148,7 +150,7 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
             return "adding to dQ in any order is not deterministic"
         if a.block_mask and c.ordered:
             return "a block mask would leave gaps in the order of additions to dQ"
-    if a.block_mask and RESIDENT % c.stream:
+    if a.block_mask and any(RESIDENT % one.stream for one in passes_of(c, features)):
         return "a tile would straddle blocks of the block mask"
     if c.staged_bias and not can_stage_bias(a):
         return "only an aligned 16-bit bias is staged"

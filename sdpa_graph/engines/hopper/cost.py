@@ -5,12 +5,12 @@ import math
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.problems.attention import Attention
 
-# As seen on an H100 SXM under load.
+# As seen on an H200 under load, but for memory's rate, which is an H100's.
 CYCLES_PER_US = 1700.0
 FLOPS_PER_CYCLE = 4096  # of one multiprocessor, in 16 bits
 EXPS_PER_CYCLE = 16
 MEMORY_BYTES_PER_US = 2.9e6
-BLOCK_BYTES_PER_US = 1e5  # the most that one multiprocessor draws from memory
+BLOCK_BYTES_PER_US = 6e4  # the most that one multiprocessor draws from memory
 MEMORY_LATENCY_US = 1.0  # under load
 LAUNCH_US = 4.0
 OVERLAPPED_LAUNCH_US = 2.0

@@ -26,6 +26,7 @@ from sdpa_graph.problems.operand import Operand
 _ROWS = _KEYS = 16
 _MAX_CLUSTER = 8
 _TILE_US = 0.35  # of one warp's arithmetic
+_STREAMING_LOSS = 1.08  # against the copy engine, which therefore takes the long decodes
 
 
 class KeysArg(Struct):
@@ -41,7 +42,6 @@ class DecodeParams(Struct):
     blocks: Divisor  # of a column
     columns: Divisor  # of a sequence
     packed_heads: Divisor
-    is_cluster: I32
     merge: passes.CombineArg
     attention: AttentionArgs
 
@@ -52,7 +52,7 @@ class DecodeConfig(Config):
 
     warps: int = 8
     stages: int = 3  # tiles that a warp keeps in flight
-    blocks: int = 1  # that share a column's keys
+    blocks: int = 1  # that share a column's keys, as a cluster
 
 
 def _pack(a: Attention) -> int:
@@ -104,16 +104,14 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
         a, columns = problem.attention, _columns(problem.attention)
         assert target.arch is not None
         most = target.arch.shared_bytes // _shared_bytes(1, 1, a.dim_qk, a.dim_v)
-        # Few columns want all that a multiprocessor can keep in flight, and many want several blocks on each.
-        for warps, stages, per_multiprocessor in ((8, min(most // 8, 4), 1), (4, 2, 2)):
-            blocks = max(min(per_multiprocessor * target.multiprocessors // columns, _tiles(a) // warps, 64), 1)
-            for count in dict.fromkeys((min(blocks, _MAX_CLUSTER), blocks)):
-                yield DecodeConfig(warps, stages, count)
+        warps = 8 if most >= 16 else 4
+        blocks = max(min(target.multiprocessors // columns, _tiles(a) // warps), 1)
+        yield DecodeConfig(warps, min(most // warps, 3), min(blocks, _MAX_CLUSTER))
 
     def why_not_config(self, problem: Forward, config: DecodeConfig, target: Target) -> str | None:
         a = problem.attention
         assert target.arch is not None
-        if reason := config.why_not_within({"warps": (1, 16), "stages": (1, 8), "blocks": (1, 64)}):
+        if reason := config.why_not_within({"warps": (1, 16), "stages": (1, 8), "blocks": (1, _MAX_CLUSTER)}):
             return reason
         if (need := _shared_bytes(config.warps, config.stages, a.dim_qk, a.dim_v)) > target.arch.shared_bytes:
             return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
@@ -128,12 +126,11 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
         busy = ceil_div(blocks, resident * target.multiprocessors) * (steps * step + 2)
         traffic = _columns(a) * _tiles(a) * _KEYS * (a.dim_qk + a.dim_v) * 2
         busy = max(busy, traffic / min(blocks, target.multiprocessors) / cost.BLOCK_BYTES_PER_US)
-        return cost.forward_us(busy, traffic, extra_launches=config.blocks > _MAX_CLUSTER)
+        return cost.forward_us(busy, traffic * _STREAMING_LOSS, extra_launches=0)
 
     def program(self, problem: Forward, config: DecodeConfig, target: Target) -> Program:
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
         splits = passes.splits_arg(a, config.warps * config.blocks, workspace)
-        is_cluster = config.blocks <= _MAX_CLUSTER
         params = DecodeParams(
             q=tensor_arg(a.q, chunked=True),
             k=_keys_arg(a.k, a.k_group),
@@ -141,12 +138,9 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
             blocks=divisor(config.blocks),
             columns=divisor(a.heads // _pack(a)),
             packed_heads=divisor(_pack(a)),
-            is_cluster=is_cluster,
             merge=passes.combine_arg(problem, splits),
             attention=args,
         )
         kernel = _kernel(config.warps, config.stages, features, a.o.dtype)
-        launches = [Launch(kernel, _columns(a) * config.blocks, params.pack(), config.blocks if is_cluster else 1)]
-        if not is_cluster:
-            launches.append(passes.combine(problem, features, args, splits))
-        return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)
+        launch = Launch(kernel, _columns(a) * config.blocks, params.pack(), config.blocks)
+        return Program((launch, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

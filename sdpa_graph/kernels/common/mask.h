@@ -6,6 +6,8 @@
 
 // The diagonal band, within one sequence's live tokens: query i sees key j if i + low <= j < i + high.
 struct Band {
+  static constexpr bool kPaddingMayBeNan = !Features::kPlainScores || Features::kMaskDropout;
+
   int len_q, len_kv, low, high;
 
   DEVICE Band(const AttentionArgs& a, const Sequence& s) : len_q(s.len_q), len_kv(s.len_kv) {
@@ -35,7 +37,7 @@ struct Band {
   // Whether a tile needs `apply`. Q's rows past the length are loaded as zeros and their results are discarded, so
   // they need masking only where something other than Q could put a NaN in them.
   DEVICE bool cuts(Range queries, Range keys) const {
-    return keys.end > len_kv || (!Features::kPlainScores && queries.end > len_q) ||
+    return keys.end > len_kv || (kPaddingMayBeNan && queries.end > len_q) ||
            (Features::kRightBound && keys.end > queries.begin + high) ||
            (Features::kLeftBound && keys.begin < queries.end - 1 + low);
   }
@@ -44,7 +46,7 @@ struct Band {
   template <class Layout> DEVICE void apply(Scores<Layout>& s, const Place<Layout>& place) const {
     constexpr bool kLowerEdge = Layout::kKeyLines ? Features::kRightBound : Features::kLeftBound;
     // Plain scores of padded queries do no harm (see `cuts`), so one comparison often does for a key's line too.
-    constexpr bool kUpperEdge = !Layout::kKeyLines || !kLowerEdge || Features::kLeftBound || !Features::kPlainScores;
+    constexpr bool kUpperEdge = !Layout::kKeyLines || !kLowerEdge || Features::kLeftBound || kPaddingMayBeNan;
     int begin[Layout::kLines], end[Layout::kLines];
 #pragma unroll
     for (int l = 0; l < Layout::kLines; ++l) {

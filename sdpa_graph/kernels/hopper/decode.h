@@ -2,7 +2,7 @@
 //
 // A column is the rows that share K and V: every query of a few heads. wgmma would spend 64 rows on them, one tile
 // after another. Here each warp takes tiles of its own with mma.sync, through a ring of its own, and leaves one split.
-// If the column's blocks form a cluster, they then merge the splits themselves, which saves a launch.
+// The column's blocks form a cluster, and so can then merge the splits themselves, with no second launch.
 #pragma once
 
 #include "common/combine.h"
@@ -143,10 +143,8 @@ DEVICE void attend(const DecodeParams& p, const Sequence& sequence, int head, in
 
 DEVICE void run(const DecodeParams& p) {
   const AttentionArgs& a = p.attention;
-  allow_next_kernel();
   u32 part = block_index(), column = divide(part, p.blocks), pack = column, batch = divide(pack, p.columns);
   attend(p, sequence_of(a, batch), pack * p.packed_heads.value, part * Cfg::kWarps + warp_index());
-  if (!p.is_cluster) return;
   u32 rows = p.packed_heads.value * a.seq_q, threads = Cfg::kWarps * kWaveSize;
   for (u32 first = 0; first < rows * kPieces << p.merge.sharers_log2; first += p.blocks.value * threads) {
     combine(a, p.merge, column * rows, rows, first + part * threads + thread_index(), [&] {
