@@ -16,7 +16,7 @@ from sdpa_graph.engines.features import AttentionArgs, Features, attention_args,
 from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.maps import why_not_attention
 from sdpa_graph.engines.hopper.shared import SharedMemory, register_split, scratch_region
-from sdpa_graph.engines.params import I32, Struct
+from sdpa_graph.engines.params import Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, TensorArg, live_strides, tensor_arg
 from sdpa_graph.problems.attention import Attention, Forward
