@@ -19,7 +19,7 @@ _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 def check_tensor(name: str, x: Any, query: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a Tensor, not {type(x).__name__}")
-    if x.device != query.device:
+    if x is not query and x.device != query.device:
         raise RuntimeError(f"{name} is on {x.device}, but the query is on {query.device}")
     if x.is_nested or x.layout is not torch.strided:
         raise NotImplementedError(f"{name} is nested or sparse; varlen_attention takes sequences of different lengths")

@@ -47,10 +47,11 @@ def scaled_dot_product_attention(
     arguments.check_flag("enable_gqa", enable_gqa)
     q, k, v = query.shape, key.shape, value.shape
     four_dims = len(q) == len(k) == len(v) == 4
-    if attn_mask is not None and is_causal and not four_dims:  # as in torch, whose fused kernels alone take both
-        raise RuntimeError("attn_mask and is_causal go together only if query, key and value have four dims")
-    if variant := _causal_variant(attn_mask):
-        attn_mask, is_causal, bottom_right = None, True, variant == "LOWER_RIGHT"
+    if attn_mask is not None:
+        if is_causal and not four_dims:  # as in torch, whose fused kernels alone take both
+            raise RuntimeError("attn_mask and is_causal go together only if query, key and value have four dims")
+        if variant := _causal_variant(attn_mask):
+            attn_mask, is_causal, bottom_right = None, True, variant == "LOWER_RIGHT"
     options = arguments.options(scale, is_causal, window_size, bottom_right, alibi, softcap, dropout_p)
 
     regular = four_dims and q[0] == k[0] == v[0] and (enable_gqa or q[1] == k[1] == v[1])
@@ -81,7 +82,7 @@ def scaled_dot_product_attention(
 
 def _causal_variant(mask: Any) -> str | None:
     """A `torch.nn.attention.bias.CausalBias` has no elements. That module is slow to import."""
-    return str(mask.variant.name) if mask is not None and type(mask).__name__ == "CausalBias" else None
+    return str(mask.variant.name) if type(mask).__name__ == "CausalBias" else None
 
 
 def _outer_dims(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare, handle_
 _ALIGNMENT = 16
 _QUERY_ROWS = (uid.Q, uid.O, uid.STATS, uid.DO, uid.DQ)
 _KEY_ROWS = (uid.K, uid.V, uid.DK, uid.DV)
+_GRADIENTS = (uid.DQ, uid.DK, uid.DV, uid.DBIAS, uid.DSINKS)
 # Which of a graph's four axes a tensor's dims are, where they are not the first.
 _AXES = {uid.SINKS: (1,), uid.DSINKS: (1,), uid.PAGES: (0, 2)}
 
@@ -36,12 +37,13 @@ class Inputs(NamedTuple):
     longest_key: int = 0
 
 
-def _rows_like(x: Tensor, width: int) -> Tensor:
+def _rows_like(x: Tensor, width: int | None = None) -> Tensor:
     """Dense, and token-major if `x` is, so that a model's transpose back is a view."""
-    batch, heads, tokens, _ = x.shape
+    batch, heads, tokens, features = x.shape
     _, head_step, token_step, _ = x.stride()
-    steps = (width, heads * width) if head_step < token_step else (tokens * width, width)
-    return x.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, *steps, 1))
+    width = features if width is None else width
+    head_step, token_step = (width, heads * width) if head_step < token_step else (tokens * width, width)
+    return x.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, head_step, token_step, 1))
 
 
 def allocate_results(x: Inputs, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
@@ -54,8 +56,14 @@ def allocate_results(x: Inputs, with_lse: bool = True) -> tuple[Tensor, Tensor |
 
 def allocate_gradients(x: Inputs, of_mask: bool) -> list[Tensor | None]:
     """Those of the first five inputs."""
-    extras = (None if t is None else t.new_empty(t.shape) for t in (x.mask if of_mask else None, x.sinks))
-    return [*(_rows_like(t, t.shape[3]) for t in (x.query, x.key, x.value)), *extras]
+    query, key, value, mask, sinks = x[:5]
+    return [
+        _rows_like(query),
+        _rows_like(key),
+        _rows_like(value),
+        mask.new_empty(mask.shape) if of_mask and mask is not None else None,
+        None if sinks is None else sinks.new_empty(sinks.shape),
+    ]
 
 
 def forward(x: Inputs, options: Options, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
@@ -65,7 +73,7 @@ def forward(x: Inputs, options: Options, with_lse: bool = True) -> tuple[Tensor,
         if lse is not None:
             lse.fill_(-torch.inf)
     if _has_work(x):
-        _run(x, {uid.O: output, uid.STATS: lse}, options)
+        _run(x, {}, {uid.O: output} if lse is None else {uid.O: output, uid.STATS: lse}, options)
     return output, lse
 
 
@@ -73,15 +81,17 @@ def backward(
     gradient: Tensor, output: Tensor, lse: Tensor, x: Inputs, options: Options, of_mask: bool = False
 ) -> list[Tensor | None]:
     if not _has_aligned_rows(gradient):  # such as the broadcast gradient of a sum, which the fast kernels cannot read
-        gradient = _rows_like(output, output.shape[3]).copy_(gradient)
+        gradient = _rows_like(output).copy_(gradient)
     gradients, has_work = allocate_gradients(x, of_mask), _has_work(x)
-    for result, starts in zip(gradients, (x.query_starts, x.key_starts, x.key_starts, None, None), strict=True):
-        if result is not None and (starts is not None or not has_work):
-            result.zero_()
+    results = {number: result for number, result in zip(_GRADIENTS, gradients, strict=True) if result is not None}
+    if x.query_lengths is not None or not has_work:
+        starts = {uid.DQ: x.query_starts, uid.DK: x.key_starts, uid.DV: x.key_starts}
+        for number, result in results.items():
+            if starts.get(number) is not None or not has_work:
+                result.zero_()
     if has_work:
-        tensors = dict(zip((uid.DQ, uid.DK, uid.DV, uid.DBIAS, uid.DSINKS), gradients, strict=True))
-        tensors |= {uid.DO: gradient, uid.O: output, uid.STATS: lse}
-        _run(x, tensors, options, torch.are_deterministic_algorithms_enabled())
+        given = {uid.DO: gradient, uid.O: output, uid.STATS: lse}
+        _run(x, given, results, options, torch.are_deterministic_algorithms_enabled())
     return gradients
 
 
@@ -90,47 +100,47 @@ def _has_work(x: Inputs) -> bool:
 
 
 def _has_aligned_rows(x: Tensor) -> bool:
-    *outer, inner = x.stride()
-    aligned = not any(n % _ALIGNMENT for n in (x.data_ptr(), *(step * x.element_size() for step in outer)))
-    return x.is_contiguous() or (inner == 1 and aligned)
+    batch, head, token, feature = x.stride()
+    misaligned = ((batch | head | token) * x.itemsize | x.data_ptr()) % _ALIGNMENT
+    return (feature == 1 and not misaligned) or x.is_contiguous()
 
 
-def _run(x: Inputs, tensors: dict[int, Tensor | None], options: Options, deterministic: bool = False) -> None:
-    query, tensors[uid.K], tensors[uid.V], mask, sinks, seed, lengths = x[:7]
-    tensors[uid.Q] = query
+def _run(
+    x: Inputs, given: dict[int, Tensor], results: dict[int, Tensor], options: Options, deterministic: bool = False
+) -> None:
+    """`given` has the inputs that `x` has not. The inputs settle the results' layouts, so the key leaves those out."""
+    query, given[uid.K], given[uid.V], mask, sinks, seed, lengths = x[:7]
+    given[uid.Q] = query
     if mask is not None:
-        tensors[uid.MASK if mask.dtype is torch.bool else uid.BIAS] = mask
-    if sinks is not None or seed is not None:
-        tensors |= {uid.SINKS: sinks, uid.SEED: seed}
-    if lengths is not None:
-        tensors |= {uid.LEN_Q: lengths, uid.LEN_KV: x.key_lengths, uid.PAGES: x.pages}
-        _add_offsets(tensors, _QUERY_ROWS, x.query_starts)
-        _add_offsets(tensors, _KEY_ROWS, x.key_starts)
+        given[uid.MASK if mask.dtype is torch.bool else uid.BIAS] = mask
+    if sinks is not None or seed is not None or lengths is not None:
+        extras = {uid.SINKS: sinks, uid.SEED: seed, uid.LEN_Q: lengths, uid.LEN_KV: x.key_lengths, uid.PAGES: x.pages}
+        given |= {number: tensor for number, tensor in extras.items() if tensor is not None}
+        given |= _offsets(given | results, _QUERY_ROWS, x.query_starts)
+        given |= _offsets(given | results, _KEY_ROWS, x.key_starts)
 
-    pack, key = {}, [options, deterministic, x.longest_query, x.longest_key]
-    for number, tensor in tensors.items():
-        if tensor is not None:
-            pack[number] = address = tensor.data_ptr()
-            key += (number, tensor.shape, tensor.stride(), tensor.dtype, address % _ALIGNMENT)
+    pack, key = {}, [options, deterministic, x.longest_query, x.longest_key, *results]
+    for number, tensor in given.items():
+        pack[number] = address = tensor.data_ptr()
+        key += (number, tensor.shape, tensor.stride(), tensor.dtype, address % _ALIGNMENT)
+    for number, tensor in results.items():
+        pack[number] = tensor.data_ptr()
     index = query.get_device()
-    # torch.cuda.current_stream() would cost a fifth of a small call.
+    # The public call, torch.cuda.current_stream(), makes an object each time.
     handle = _handle(index, torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0)
-    graph = PLANS.lookup(tuple(key), lambda: _declare(x, tensors, options, deterministic, handle), handle)
+    graph = PLANS.lookup(tuple(key), lambda: _declare(x, given | results, options, deterministic, handle), handle)
     size = graph.get_workspace_size()
     # The allocator reuses this only for later work on the same stream, so it may be dropped at once.
-    workspace = query.new_empty(size, dtype=torch.uint8) if size else None
+    workspace = query.new_empty_strided((size,), (1,), dtype=torch.uint8) if size else None
     graph.execute(pack, None if workspace is None else workspace.data_ptr(), handle)
 
 
-def _add_offsets(tensors: dict[int, Tensor | None], numbers: tuple[int, ...], starts: Tensor | None) -> None:
+def _offsets(tensors: dict[int, Tensor], numbers: tuple[int, ...], starts: Tensor | None) -> dict[int, Tensor]:
     if starts is None:
-        return
-    by_step = {1: starts}
-    for number in numbers:
-        if (tensor := tensors.get(number)) is not None:
-            if (step := tensor.stride(2)) not in by_step:
-                by_step[step] = starts * step
-            tensors[uid.OFFSETS + number] = by_step[step]
+        return {}
+    steps = {number: tensors[number].stride(2) for number in numbers if number in tensors}
+    by_step = {step: starts if step == 1 else starts * step for step in set(steps.values())}
+    return {uid.OFFSETS + number: by_step[step] for number, step in steps.items()}
 
 
 @functools.cache
@@ -141,13 +151,9 @@ def _handle(index: int, stream: int) -> int:
     return handle_for(named if named.startswith("emulate") else "cpu", stream)
 
 
-def _declare(
-    x: Inputs, tensors: dict[int, Tensor | None], options: Options, deterministic: bool, handle: int
-) -> sg.Graph:
+def _declare(x: Inputs, tensors: dict[int, Tensor], options: Options, deterministic: bool, handle: int) -> sg.Graph:
     layouts = {}
     for number, tensor in tensors.items():
-        if tensor is None:
-            continue
         dim, stride = [1] * 4, [1] * 4
         for axis, size, step in zip(_AXES.get(number, range(4)), tensor.shape, tensor.stride(), strict=False):
             dim[axis], stride[axis] = size, step

@@ -94,21 +94,22 @@ def _lse_gradients(gradient: Tensor, lse: Tensor, x: Inputs, options: Options, o
 
 
 def _save(ctx: Any, x: Inputs, options: Options, results: Sequence[Tensor | None]) -> None:
-    ctx.save_for_backward(*results, *x[:_TENSORS])
-    ctx.longest, ctx.options = x[_TENSORS:], options
+    bare = x.mask is None and x.sinks is None and x.seed is None and x.query_lengths is None
+    ctx.save_for_backward(*results, *x[: 3 if bare else _TENSORS])  # even an empty place costs time
+    ctx.settings = options, () if bare else x[_TENSORS:]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, of_output: Tensor | None, of_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    output, lse, *tensors = ctx.saved_tensors
-    x, of_mask = Inputs(*tensors, *ctx.longest), ctx.needs_input_grad[3]
+def _differentiate(ctx: Any, of_output: Tensor | None, of_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    (output, lse, *tensors), (options, longest) = ctx.saved_tensors, ctx.settings
+    x, of_mask = Inputs(*tensors, *longest), ctx.needs_input_grad[3]
     if x.pages is not None:
         raise RuntimeError("attention to a paged cache has no gradient; train with varlen_attention")
     results = [None] * _DIFFERENTIABLE
     if of_output is not None:
-        results = gradients(of_output, output, lse, x, ctx.options, of_mask)
+        results = gradients(of_output, output, lse, x, options, of_mask)
     if of_lse is not None:
-        pairs = zip(results, _lse_gradients(of_lse, lse, x, ctx.options, of_mask), strict=True)
+        pairs = zip(results, _lse_gradients(of_lse, lse, x, options, of_mask), strict=True)
         results = [b if a is None else a if b is None else a + b for a, b in pairs]
     return (*results, *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
 
@@ -129,12 +130,16 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         """Autograd sees the differentiable inputs, which come first."""
-        x, options = arguments[_DIFFERENTIABLE:]
+        x, options, with_lse = arguments[-1]
         results = execution.forward(x, options)
         _save(ctx, x, options, results)
-        return results
+        return results if with_lse else results[0]
 
     backward = staticmethod(_differentiate)
+
+
+# `Function.apply` wraps this in Python that serves only functorch's transforms, and those get the operator.
+_record = super(torch.autograd.Function, _Attention).apply  # type: ignore[attr-defined]
 
 
 def attention(x: Inputs, options: Options, with_lse: bool = False) -> tuple[Tensor, Any]:
@@ -142,7 +147,8 @@ def attention(x: Inputs, options: Options, with_lse: bool = False) -> tuple[Tens
     query, key, value, mask, sinks = x[:5]
     if _is_intercepted(x[:_TENSORS]) or not (query.is_cuda or query.is_cpu):
         return _attention(*x, *options)  # type: ignore[no-any-return]
-    differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(query, key, value, mask, sinks)
+    differentiated = torch.is_grad_enabled() and (query.requires_grad or torch._C._any_requires_grad(*x[1:5]))
     if differentiated or forward_ad._current_level >= 0:  # autograd refuses a tangent, which would else be lost
-        return _Attention.apply(query, key, value, mask, sinks, x, options)  # type: ignore[no-any-return, no-untyped-call]
+        results = _record(query, key, value, mask, sinks, (x, options, with_lse))
+        return results if with_lse else (results, None)  # type: ignore[no-any-return]
     return execution.forward(x, options, with_lse)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sdpa_graph.torch import arguments
@@ -118,4 +117,4 @@ def _sequences(name: str, bounds: Tensor, shape: tuple[int], x: Tensor) -> tuple
 
 
 def _longest(bound: int, x: Tensor) -> int:
-    return torch.sym_max(torch.sym_min(int(bound) if isinstance(bound, Tensor) else bound, x.shape[0]), 1)  # type: ignore[no-any-return]
+    return max(min(int(bound) if isinstance(bound, Tensor) else bound, x.shape[0]), 1)
