@@ -63,4 +63,8 @@ def test_links_lead_somewhere():
 
     pattern = re.compile(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)")
     links = [(page, *link) for page in MANUAL for link in pattern.findall(page.read_text(encoding="utf-8"))]
-    assert links and not [link for link in links if not leads_somewhere(*link)]
+    broken = [
+        f"{page.name}: {path}#{anchor}" for page, path, anchor in links if not leads_somewhere(page, path, anchor)
+    ]
+    assert links
+    assert not broken, broken
