@@ -3,14 +3,16 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.backends.launch import Launch
 
 # Does the work on the calling thread, given host addresses by UID.
 HostStep = Callable[[Mapping[int, int]], None]
+_replaced: Callable[..., Any] = lru_cache(maxsize=4096, typed=True)(replace)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,10 @@ class Config:
         """Spells out every field that is not zero: "hopper_fwd_warpgroups2_keys128_pingpong"."""
         parts = (f"{field}{'' if value is True else value}" for field, value in vars(self).items() if value)
         return "_".join((self.family, *(part.replace("_", "") for part in parts)))
+
+    def but(self, **changes: int) -> Self:
+        """`dataclasses.replace`, remembered: it is slow, and every build asks for the same few configs."""
+        return cast(Self, _replaced(self, **changes))
 
     def why_not_within(self, bounds: Mapping[str, tuple[int, int]]) -> str | None:
         """The first field that lies outside its inclusive bounds, if any."""

@@ -19,7 +19,7 @@ MAX_TOKENS = 1 << 28  # so that sums of a few token indices and band bounds fit 
 _IDENTITY = Expression((Argument(),))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `features_of` shares them, so caches can key them by identity
 class Features:
     """All of a problem that is compiled in. It holds no batch size, head count, length or stride."""
 
@@ -84,7 +84,7 @@ def row_tensors(problem: Forward | Backward) -> tuple[Operand, ...]:
     return (a.q, a.k, a.v, a.o, *gradients)
 
 
-_interned = functools.lru_cache(maxsize=1024)(Features)  # so that the caches keyed by them compare no fields
+_interned = functools.cache(Features)  # there are few, and they are small
 _latest: tuple[Forward | Backward, Features] | None = None
 
 

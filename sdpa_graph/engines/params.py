@@ -122,6 +122,9 @@ class Struct:
             if length and len(value) > length:
                 raise OverflowError(f"{self.cpp}.{name} holds {length} entries, not {len(value)}")
             position = start + offset
+            if type(value) is int and isinstance(kind, _Primitive):  # most fields
+                struct.pack_into(kind.code, template, position, value)
+                continue
             for item in value if length else (value,):
                 if patch := _PATCHES.get(type(item)):
                     patches.append(patch(position, *item))

@@ -79,19 +79,19 @@ class Declaration:
     def tensor_like(self, input: Any, name: str = "") -> Tensor:
         """A tensor with an array's dims, strides and type, or with all of another tensor's attributes but its UID."""
         if type(input) in TORCH_TYPES and (dtype := from_torch().get(input.dtype)):
-            dim, stride, address, on_host = tuple(input.shape), input.stride(), input.data_ptr(), input.is_cpu
+            dim, stride, address = tuple(input.shape), input.stride(), input.data_ptr()
         elif isinstance(input, Tensor):
             return self._clone(input, name)
         else:
             array = describe(input)
             if isinstance(array.dtype, str):
                 raise TypeError(f"tensor_like: the array's type, {array.dtype}, is none of data_type's")
-            dtype, dim, address, on_host = array.dtype, array.dim, array.address, array.memory == "cpu"
+            dtype, dim, address = array.dtype, array.dim, array.address
             stride = as_stride(step if n > 1 else max(step, 0) for n, step in zip(dim, array.stride, strict=True))
         tensor = Tensor()
         tensor._name, tensor._dtype, tensor._dim, tensor._stride = as_name(name), dtype, dim or (1,), stride or (1,)
         if math.prod(dim) == 1:
-            tensor._by_value = on_host and self._placement.is_gpu
+            tensor._by_value = self._placement.is_gpu and describe(input).memory == "cpu"
         elif address % DEFAULT_ALIGNMENT:
             tensor._alignment = address & -address
         return self._declare(tensor)

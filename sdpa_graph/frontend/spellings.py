@@ -125,8 +125,6 @@ def _scale(scale: Any, ports: dict[str, Any], options: dict[str, Any]) -> None:
 
 def _dropout(dropout: Any, ports: dict[str, Any], options: dict[str, Any], backward: bool) -> None:
     match dropout:
-        case None:
-            pass
         case (Real() as probability, Tensor() as seed, Tensor() as offset):
             options["dropout_probability"] = float(probability)
             ports |= {"Seed": seed, "Offset": offset}
@@ -173,7 +171,8 @@ def add_attention(
             _stats(options)
         _band(options, arguments["diagonal_alignment"], bounds_win=backward)
         _scale(arguments["attn_scale"], ports, options)
-        _dropout(arguments["dropout"], ports, options, backward)
+        if arguments["dropout"] is not None:
+            _dropout(arguments["dropout"], ports, options, backward)
         validated = _validated(kind, tuple(options.items()))
     except _Misspelled as error:
         raise RuntimeError(f"{kind.method} {name!r}: {error}" if name else f"{kind.method}: {error}") from None

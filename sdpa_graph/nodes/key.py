@@ -13,9 +13,9 @@ _MARSHAL_VERSION = 2  # the last whose bytes depend on values alone, not on whic
 
 
 def _signature(node: Node[Any], number: Mapping[Tensor, int]) -> list[Any]:
-    parts = [node.tag, int(node.compute), *vars(node.options).values(), *node.inputs, *node.outputs]
-    for ports in (node.inputs, node.outputs):
-        parts += map(number.__getitem__, ports.values())
+    parts = [node.tag, node.compute._value_, *vars(node.options).values(), *node.inputs, *node.outputs]
+    for tensor in (*node.inputs.values(), *node.outputs.values()):
+        parts.append(number[tensor])
     for role, trace in node.traces.items():
         parts += role, number[trace.argument], number[trace.result], [_signature(x, number) for x in trace.nodes]
     return parts
@@ -25,15 +25,15 @@ def graph_key(
     settings: tuple[Any, ...], context: Context, nodes: Sequence[Node[Any]], declared: Sequence[Tensor]
 ) -> int:
     number = reached(nodes)
-    parts = [settings, *map(int, context)]
+    parts = [settings, context.io._value_, context.intermediate._value_, context.compute._value_]
     for node in nodes:
         parts.append(_signature(node, number))
     for t in number:
         parts += (
-            t._uid, t._dim, t._stride, int(t._dtype), t._virtual, t._by_value, t._alignment, int(t._reordering),
+            t._uid, t._dim, t._stride, t._dtype._value_, t._virtual, t._by_value, t._alignment, t._reordering._value_,
             t._ragged_offset and number[t._ragged_offset], t._constant, t._compile_time,
         )  # fmt: skip
     # An unused tensor counts only by holding a UID that another tensor would otherwise be given.
-    if (unused := set(declared).difference(number)) and any(t._uid == NO_UID for t in number):
-        parts += [(uid,) for uid in sorted(t._uid for t in unused) if uid != NO_UID]
+    if len(declared) != len(number) and any(t._uid == NO_UID for t in number):
+        parts += [(uid,) for uid in sorted(t._uid for t in declared if t not in number) if uid != NO_UID]
     return xxhash.xxh3_64_intdigest(marshal.dumps(parts, _MARSHAL_VERSION))

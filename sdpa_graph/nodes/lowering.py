@@ -52,7 +52,8 @@ def _in_order(reads: dict[Node[Any], list[Tensor]]) -> list[Node[Any]]:
 
 
 def _check_traces_are_closed(reads: dict[Node[Any], list[Tensor]]) -> None:
-    traces = [trace for node in reads for trace in node.traces.values()]
+    if not (traces := [trace for node in reads for trace in node.traces.values()]):
+        return
     traced = {t for trace in traces for t in (trace.argument, *(o for n in trace.nodes for o in n.outputs.values()))}
     for node, tensors in reads.items():
         if not traced.isdisjoint(tensors):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 import warnings
 from functools import lru_cache
 from pathlib import Path
@@ -52,14 +53,11 @@ def _class_of(value: Any) -> Any:
     return None if isinstance(value, float) else value
 
 
-def _folder() -> Path:
-    return _folder_for(os.environ.get("SDPA_GRAPH_CACHE_DIR"))
-
-
 @lru_cache(maxsize=1)
-def _folder_for(setting: str | None) -> Path:
-    """Finding the default folder takes a fifth of a build."""
-    return cache_folder() / _FOLDER
+def _readable_folder(setting: str | None, second: int) -> Path | None:
+    """Asked at most once a second, since finding the folder and looking for it can take a third of a build."""
+    folder = cache_folder() / _FOLDER
+    return folder if os.access(folder, os.R_OK) else None
 
 
 def _path(folder: Path, problem: Problem, target: Target) -> Path:
@@ -70,8 +68,7 @@ def _path(folder: Path, problem: Problem, target: Target) -> Path:
 
 def recall(problem: Problem, target: Target) -> str | None:
     """The config's name. A result that is missing or damaged is no result."""
-    folder = _folder()
-    if not os.access(folder, os.R_OK):
+    if not (folder := _readable_folder(os.environ.get("SDPA_GRAPH_CACHE_DIR"), int(time.monotonic()))):
         return None
     try:
         return _Result.load(_path(folder, problem, target).read_bytes()).config
@@ -80,9 +77,10 @@ def recall(problem: Problem, target: Target) -> str | None:
 
 
 def remember(problem: Problem, target: Target, config: str) -> None:
-    folder = _folder()
+    folder = cache_folder() / _FOLDER
     try:
         publish(_path(folder, problem, target), _Result(config=config).dump())
+        _readable_folder.cache_clear()
     except OSError as error:
         message = f"the tuning result is not kept in {folder}: {error.strerror or error}. Set SDPA_GRAPH_CACHE_DIR."
         warnings.warn(message, RuntimeWarning, stacklevel=1)

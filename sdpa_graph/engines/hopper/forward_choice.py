@@ -96,12 +96,12 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
         # Bias tiles and paired dropout draws both want a row for each token.
         pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
         pack = math.gcd(pack, WARPGROUP_ROWS) if a.seq_q * pack > warpgroups * WARPGROUP_ROWS else pack
-        config = replace(config, pack=pack)
+        config = config.but(pack=pack)
         items = config.items(a)
-        yield replace(config, dynamic=(features.lengths or features.block_mask) and items > 8 * target.multiprocessors)
+        yield config.but(dynamic=(features.lengths or features.block_mask) and items > 8 * target.multiprocessors)
         splits = min(target.multiprocessors // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
         if warpgroups == 1 and splits > 1:
-            yield replace(config, splits=splits)
+            yield config.but(splits=splits)
 
 
 def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:

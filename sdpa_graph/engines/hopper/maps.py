@@ -55,7 +55,8 @@ def _map(tensor: Operand, dim: tuple[int, ...], strides: tuple[int, ...], heads:
 
 def mapped_rows(tensor: Operand, clipped: bool, rows: int, heads: int = 1) -> MappedArg:
     """Boxes of one panel of `rows` tokens of `heads` heads. If `clipped`, the kernel says where each sequence ends."""
-    batch, head, token, _ = (step * tensor.itemsize for step in live_strides(tensor))
+    size = tensor.itemsize
+    batch, head, token, _ = [step * size for step in live_strides(tensor)]
     if clipped:
         dim, strides = (_CLIPPED_EXTENT,) * 3, (head, token, CHUNK_BYTES, CHUNK_BYTES * _CLIPPED_EXTENT)
     else:
