@@ -139,7 +139,7 @@ class _Attention(torch.autograd.Function):
 
 
 # `Function.apply` wraps this in Python that serves only functorch's transforms, and those get the operator.
-_record = super(torch.autograd.Function, _Attention).apply  # type: ignore[attr-defined]
+_record: Any = super(torch.autograd.Function, _Attention).apply
 
 
 def attention(x: Inputs, options: Options, with_lse: bool = False) -> tuple[Tensor, Any]:
@@ -150,5 +150,5 @@ def attention(x: Inputs, options: Options, with_lse: bool = False) -> tuple[Tens
     differentiated = torch.is_grad_enabled() and (query.requires_grad or torch._C._any_requires_grad(*x[1:5]))
     if differentiated or forward_ad._current_level >= 0:  # autograd refuses a tangent, which would else be lost
         results = _record(query, key, value, mask, sinks, (x, options, with_lse))
-        return results if with_lse else (results, None)  # type: ignore[no-any-return]
+        return results if with_lse else (results, None)
     return execution.forward(x, options, with_lse)
