@@ -18,7 +18,7 @@ NEEDS_GPU = "it runs on GPUs and in emulation, not on the CPU"
 Choices = Mapping[str, int | bool | DataType]
 
 # What each kind of work adds to a multiprocessor's time, as rates for one cycle. They are fitted, to about 5%, to
-# 140 timings of attention tilings on an H100. For other chips, and for fp32, they are guesses.
+# 140 timings of attention tilings on an H200. For other chips, and for fp32, they are guesses.
 _CYCLES_PER_US = 1700
 _MATRIX_FLOPS = {2: 2400, 4: 256}  # by the factors' size
 _SHARED_BYTES = 180

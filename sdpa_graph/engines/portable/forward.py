@@ -81,7 +81,7 @@ def _block(shape: Shape, c: ForwardConfig) -> Block:
         block.count_product(c.queries, c.keys, width_qk, (c.waves, 1), c.held)
     block.count_product(c.queries, width_v, c.keys, (c.waves, 1), held=True)
     block.barriers = 2 * c.slices
-    # With no room for P beside the scores, NVIDIA's compiler does not read factors ahead: 5 to 10% slower on an H100.
+    # With no room for P beside the scores, NVIDIA's compiler does not read factors ahead: 5 to 10% slower on an H200.
     scores = c.queries * c.keys * (6 if shape.busy_scores or shape.arch.vendor == "nvidia" else 4)
     block.kept_bytes = 4 * c.queries * width_v + scores + waiting + c.held * q_bytes * block.atom.copies
     if shape.arch.vendor == "amd":  # its compiler keeps the softmax's state, and P beside the scores
