@@ -1,4 +1,4 @@
-"""What the hopper engine makes of a matmul on an H100 that is not here, and what NVRTC makes of its kernels."""
+"""What the hopper engine makes of a matmul on an sm_90 that is not here, and what NVRTC makes of its kernels."""
 
 import re
 
