@@ -25,7 +25,7 @@ def graph_key(
     settings: tuple[Any, ...], context: Context, nodes: Sequence[Node[Any]], declared: Sequence[Tensor]
 ) -> int:
     number = reached(nodes)
-    parts = [settings, context.io._value_, context.intermediate._value_, context.compute._value_]
+    parts: list[Any] = [settings, context.io._value_, context.intermediate._value_, context.compute._value_]
     for node in nodes:
         parts.append(_signature(node, number))
     for t in number:
