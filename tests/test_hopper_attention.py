@@ -27,6 +27,8 @@ FORWARD = {
 }
 BACKWARD = {
     "window_over_heads": (BackwardConfig(), CAUSAL.but(h=4, hk=2, d=64, left=130, deterministic=True)),
+    "narrow_second_piece": (BackwardConfig(), PADDED.but(d=80, lens_q=(333, 70))),
+    "empty_second_piece": (BackwardConfig(stream=128), PADDED.but(right=None, bottom_right=False)),
     "in_any_order": (BackwardConfig(stream=128, ordered=False), PADDED.but(ragged=True)),
 }
 

@@ -57,3 +57,8 @@ def test_compiles_cleanly(queries, dim, options):
     binary, log = Nvrtc(plan.target.arch).compile_with_log(kernel)
     assert "Performance Loss" not in log  # wgmma was serialised, or setmaxnreg ignored
     assert resources_of(binary).scratch_bytes <= 64  # a few values outside the main loop
+
+
+def test_the_backward_workspace_does_not_round_a_sequence_up_to_whole_tiles():
+    exact = 64 * 32 * 197 * (64 + 1) * 4  # dQ and the deltas, in fp32
+    assert exact <= plan_of(64, 197, 197, 64, backward=True).workspace_bytes <= 1.1 * exact

@@ -31,6 +31,8 @@ from sdpa_graph.engines.tensor_args import CHUNK_BYTES, TensorArg, tensor_arg
 from sdpa_graph.problems.attention import Attention, Backward
 from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 
+_STRIP_ROWS = 16  # the unit in which kernels/hopper/dq.h keeps its sums
+
 
 class BackwardParams(Struct):
     x: MappedArg
@@ -45,7 +47,7 @@ class BackwardParams(Struct):
     has_unwritten_queries: I32
     deltas: Ptr
     dq_sums: Ptr
-    dq_tiles: I64  # that `dq_sums` has room for
+    dq_strips: I64  # that `dq_sums` has room for
     dq_counters: Ptr
     dk_parts: Ptr
     dv_parts: Ptr
@@ -125,12 +127,12 @@ def _schedule(a: Attention, config: BackwardConfig, one: Pass, workers: int, cou
     )
 
 
-def _dq_tiles(problem: Backward, stream: int) -> int:
+def _dq_strips(problem: Backward, stream: int) -> int:
     a = problem.attention
-    tiles = a.batch * ceil_div(a.seq_q, stream)
-    if a.lengths and problem.max_total_q is not None:
-        tiles = min(tiles, max((problem.max_total_q + a.batch * (stream - 1)) // stream, 1))
-    return tiles * a.heads
+    strips = a.batch * ceil_div(a.seq_q, _STRIP_ROWS)
+    if a.lengths and problem.max_total_q is not None:  # one tile's must fit even if the lengths break the bound
+        strips = min(strips, max(problem.max_total_q + a.batch * (_STRIP_ROWS - 1), stream) // _STRIP_ROWS)
+    return strips * a.heads
 
 
 class BackwardFamily(Family[Backward, BackwardConfig]):
@@ -159,8 +161,8 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
         heads, parts = config.heads_per_item(a), config.has_parts(a)
 
         # What must start as zeros comes first: the sums unless they are added in order, then the counters.
-        dq_tiles = _dq_tiles(problem, config.stream) * fused
-        dq_sums = workspace.take("dq sums", dq_tiles * config.stream * a.dim_qk * 4)
+        dq_strips = _dq_strips(problem, config.stream) * fused
+        dq_sums = workspace.take("dq sums", dq_strips * _STRIP_ROWS * a.dim_qk * 4)
         claims = workspace.take("claims", CHUNK_BYTES * len(every))
         counters = a.batch * a.heads * ceil_div(a.seq_q, config.stream) * WARPGROUPS * ordered
         dq_counters = workspace.take("dq counters", round_up(4 * counters, CHUNK_BYTES))
@@ -191,7 +193,7 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
                 has_unwritten_queries=features.lengths or (ordered and _has_blind_queries(a)),
                 deltas=deltas,
                 dq_sums=passes.in_workspace(dq_sums),
-                dq_tiles=dq_tiles,
+                dq_strips=dq_strips,
                 dq_counters=passes.in_workspace(dq_counters),
                 dk_parts=dk_parts,
                 dv_parts=dv_parts,

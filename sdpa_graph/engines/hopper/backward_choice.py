@@ -62,7 +62,7 @@ def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
 
 def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:
     a, features, workers = problem.attention, features_of(problem), target.multiprocessors
-    dim_qk, rows, cycles = round_up(a.dim_qk, 16), a.batch * a.heads * a.seq_q, 0.0
+    dim_qk, rows, spans, blocks = round_up(a.dim_qk, 16), a.batch * a.heads * a.seq_q, [], 0
     every = passes_of(c, features)
     for one in every:
         width = dim_qk * (1 + one.own_gradient + one.fused_dq) + a.dim_v * (one.own_gradient + one.value_gradient)
@@ -76,11 +76,13 @@ def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:
             ceil_div(met(a, token, RESIDENT), one.stream * parts) for token in cost.sampled_tiles(resident, RESIDENT)
         ]
         columns = a.batch * a.heads // heads * parts
-        cycles += cost.makespan(
-            [(n * heads + 1) * step for n in tiles], columns * ceil_div(resident, RESIDENT), workers
-        )
+        items = columns * ceil_div(resident, RESIDENT)
+        span = cost.makespan([(n * heads + 1) * step for n in tiles], items, workers)
         if one.ordered:  # the first round's items start one after another
-            cycles += 1.5 * step * (min(ceil_div(resident, RESIDENT), ceil_div(workers, columns)) - 1)
+            span += 1.5 * step * (min(ceil_div(resident, RESIDENT), ceil_div(workers, columns)) - 1)
+        spans.append(span)
+        blocks += items
+    cycles = max(spans) if blocks <= workers else sum(spans)  # passes run side by side where there is room
 
     traffic, extra_launches = rows * a.dim_v * 4, len(every)
     if every[0].fused_dq and not c.ordered:

@@ -105,8 +105,10 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
         assert target.arch is not None
         most = target.arch.shared_bytes // _shared_bytes(1, 1, a.dim_qk, a.dim_v)
         warps = 8 if most >= 16 else 4
-        blocks = max(min(target.multiprocessors // columns, _tiles(a) // warps), 1)
-        yield DecodeConfig(warps, min(most // warps, 3), min(blocks, _MAX_CLUSTER))
+        # A cluster lies within one group of multiprocessors, so large ones cannot fill the chip in one wave.
+        room = {n: target.multiprocessors * (8 if n <= 2 else 7) // 8 // n for n in (1, 2, 4, _MAX_CLUSTER)}
+        blocks = max(n for n in room if n == 1 or (columns <= room[n] and n * warps <= _tiles(a)))
+        yield DecodeConfig(warps, min(most // warps, 3), blocks)
 
     def why_not_config(self, problem: Forward, config: DecodeConfig, target: Target) -> str | None:
         a = problem.attention

@@ -19,7 +19,7 @@ from sdpa_graph.problems.dtypes import ITEMSIZE
 # hide each other's latencies. The two overlap only in part.
 _PRODUCT_US_PER_BYTE = 0.00247
 _SOFTMAX_US = {1: 1.56, 2: 0.97, 3: 0.77, 4: 0.79}
-_ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O
+_ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O; a lone warpgroup takes as long as two
 # K and V that a block keeps in flight while decoding. Less starves it, and more makes memory slower.
 _DECODE_BYTES = 64 << 10
 
@@ -53,7 +53,8 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
     wide, row_bytes = features.dim_v > 128, _row_bytes(features)
     widths = {3: (128, 96), 4: (64,)}.get(warpgroups, (128, 64, 32) if features.block_mask else (128, 96, 64, 32))
     if decodes:
-        widths = (128, 64, 32) if 2 * 128 * row_bytes <= _DECODE_BYTES else (64, 32)
+        in_flight = _DECODE_BYTES * (1.5 if features.paged_k else 1)  # a tile of pages takes longer to start
+        widths = tuple(n for n in widths if n <= 64 or 2 * n * row_bytes <= in_flight)
     base = ForwardConfig(warpgroups, bias_stages=int(staged_bias), pingpong=_takes_turns(features, warpgroups))
     base = replace(base, lean=wide and warpgroups == 2)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
@@ -62,7 +63,7 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
     # Starting early pays where P V is long next to the softmax, but not so long as to hide all of it.
     starts_early = warpgroups <= 2 and row_bytes >= 384 and features.plain_scores and not (wide or decodes)
     holds = decodes or features.score_mod or (features.dim_qk * ITEMSIZE[features.element] <= 128 and config.keys != 96)
-    deeper = (3,) * features.paged_k if decodes else (3, 4) if config.keys > 64 else (3, 4, 6, 8)
+    deeper = () if decodes else (3, 4) if config.keys > 64 else (3, 4, 6, 8)
     wishes = (
         *({"early": min(n, config.keys // 4)} for n in (8, 16) if starts_early),
         {"held": qk_steps(features) * holds},
@@ -113,7 +114,7 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     skipped = c.skips(features) * max(c.item_queries - c.keys, 0) / c.keys / (3 if c.pingpong else 2)
     seen = (cost.keys_seen(a, query, c.item_queries) for query in cost.sampled_tiles(a.seq_q, c.item_queries))
     steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
-    opening = rows * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
+    opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
     traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
     return cost.forward_us(busy, traffic, extra_launches=(c.splits > 1) + c.dynamic)

@@ -1,7 +1,7 @@
 // How the key tiles' shares of dQ become one sum, when the pass that owns the keys computes them.
 //
-// A query tile's sum is kept in the workspace in fp32, in the accumulator's own order. Each warpgroup leaves its piece
-// in an outbox, from which an agent warp has the copy engine add it.
+// A query tile's sum is kept in the workspace in fp32, in the accumulator's own order, by strips of one warp's 16 rows.
+// Each warpgroup leaves its piece in an outbox, from which an agent warp has the copy engine add the strips that are live.
 //
 // With Cfg::kOrdered the key tiles take turns, lowest first, by a counter for each piece. The first stores, so nothing
 // is zeroed beforehand; the last fetches the sum, adds its own share and writes dQ, so nothing is converted afterwards;
@@ -11,34 +11,46 @@
 #include "hopper/backward_work.h"
 #include "hopper/store.h"
 
+constexpr int kStripRows = 16;
+
+DEVICE int strips_in(const Sequence& s) { return ceil_div(s.len_q, kStripRows); }
+DEVICE int strips_in(const Sequence& s, const Step& step) { return lesser(strips_in(s) - step.token / kStripRows, kStream / kStripRows); }
+
 // A warpgroup's piece of a query tile's dQ: half of the rows if there are 128, else half of the features.
 struct DqPiece {
   static constexpr bool kByRows = kStream > kWarpgroupRows;
   static constexpr int kColumns = kByRows ? Features::kDimQk : kPanelsQK * 32;
-  static constexpr int kTileBytes = kStream * Features::kDimQk * 4;
+  static constexpr bool kWhole = kByRows || 2 * kColumns == Features::kDimQk;  // else the second piece is narrower
   using Registers = float[kColumns / 2];
 
   int warpgroup;
 
   DEVICE int first_row() const { return kByRows ? warpgroup * kWarpgroupRows : 0; }
   DEVICE int first_column() const { return kByRows ? 0 : warpgroup * kColumns; }
-  DEVICE int columns() const { return kByRows ? kColumns : clamp(Features::kDimQk - first_column(), 0, kColumns); }
-  DEVICE int bytes() const { return columns() * kWarpgroupRows * 4; }
-  DEVICE int offset() const { return warpgroup * kColumns * kWarpgroupRows * 4; }
+  DEVICE int columns() const { return kWhole ? kColumns : clamp(Features::kDimQk - first_column(), 0, kColumns); }
 
-  // A piece is stored as one 16-byte chunk from each thread for each 8 columns.
-  static DEVICE int chunk(int group) { return group * kWarpgroupThreads + thread_index() % kWarpgroupThreads; }
+  // Of the piece, in a tile that has `strips` live ones.
+  DEVICE int own_strips(int strips) const { return clamp(strips - first_row() / kStripRows, 0, kWarpgroupRows / kStripRows); }
+  DEVICE int bytes(int strips) const { return own_strips(strips) * kStripRows * columns() * 4; }
+  DEVICE int offset(int strips) const { return warpgroup * DqPiece{0}.bytes(strips); }
 
-  static DEVICE void write(Chunk* to, const Registers& dq) {
+  // A strip is stored as one 16-byte chunk from each lane for each 8 columns.
+  DEVICE int chunk(int group) const {
+    u32 thread = thread_index();
+    return (thread % kWarpgroupThreads / kWaveSize * (columns() / 8) + group) * kWaveSize + thread % kWaveSize;
+  }
+
+  DEVICE void write(Chunk* to, const Registers& dq) const {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j)
-      to[chunk(j)] = {bit_cast<u32>(dq[4 * j]), bit_cast<u32>(dq[4 * j + 1]), bit_cast<u32>(dq[4 * j + 2]), bit_cast<u32>(dq[4 * j + 3])};
+      if (8 * j < columns())
+        to[chunk(j)] = {bit_cast<u32>(dq[4 * j]), bit_cast<u32>(dq[4 * j + 1]), bit_cast<u32>(dq[4 * j + 2]), bit_cast<u32>(dq[4 * j + 3])};
   }
 
   DEVICE void add(Registers& dq, const Chunk* from) const {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
-      Chunk four = 2 * kColumns == Features::kDimQk || 8 * j < columns() ? from[chunk(j)] : Chunk{};
+      Chunk four = 8 * j < columns() ? from[chunk(j)] : Chunk{{0, 0, 0, 0}};
 #pragma unroll
       for (int i = 0; i < 4; ++i) dq[4 * j + i] += bit_cast<float>(four.word[i]);
     }
@@ -58,20 +70,19 @@ struct DqPiece {
 class DqSums {
  public:
   // A whole warp calls this together.
-  DEVICE DqSums(const BackwardParams& params, const Sequence& sequence) : p(params), tiles(count(sequence)) {
-    first = total_before(p.attention, sequence.batch, [](const Sequence& s) { return count(s); }) * p.attention.heads;
+  DEVICE DqSums(const BackwardParams& params, const Sequence& sequence) : p(params), head_strips(strips_in(sequence)) {
+    first = total_before(p.attention, sequence.batch, [](const Sequence& s) { return strips_in(s); }) * p.attention.heads;
   }
 
-  // Lengths that break the caller's bound give wrong sums, but stay inside the workspace.
-  DEVICE char* of(const Step& step) const {
-    return p.dq_sums + lesser(first + step.head * tiles + step.token / kStream, p.dq_tiles - 1) * DqPiece::kTileBytes;
+  // A tile that has `strips` live ones. Lengths that break the caller's bound give wrong sums, but stay inside the workspace.
+  DEVICE char* of(const Step& step, int strips) const {
+    i64 strip = lesser(first + i64(step.head) * head_strips + step.token / kStripRows, p.dq_strips - strips);
+    return p.dq_sums + strip * (kStripRows * Features::kDimQk * 4);
   }
 
  private:
-  static DEVICE int count(const Sequence& s) { return ceil_div(s.len_q, kStream); }
-
   const BackwardParams& p;
-  int tiles;
+  int head_strips;
   i64 first;
 };
 
@@ -144,7 +155,8 @@ DEVICE void run_dq_agent(const BackwardParams& p, int warpgroup) {
     work.for_each_step(p, [&](const Step& step) {
       DqTurn turn(a, work, step);
       if (turn.last && turn.place == 0) return;
-      char* sum = sums.of(step) + piece.offset();
+      int strips = strips_in(work.sequence, step), bytes = piece.bytes(strips);
+      char* sum = sums.of(step, strips) + piece.offset(strips);
       i64 tile = (i64(work.sequence.batch) * a.heads + step.head) * ceil_div(a.seq_q, kStream) + step.token / kStream;
       int* counter = reinterpret_cast<int*>(p.dq_counters) + tile * kWarpgroups + warpgroup;
       if (Cfg::kOrdered && turn.place > 0) {
@@ -152,15 +164,15 @@ DEVICE void run_dq_agent(const BackwardParams& p, int warpgroup) {
         ptx::fence_async_global();
       }
       if (turn.last) {
-        arrival.expect(piece.bytes());
-        if (ptx::elect()) ptx::bulk_load(outbox.address(), sum, piece.bytes(), arrival.full());
+        arrival.expect(bytes);
+        if (bytes && ptx::elect()) ptx::bulk_load(outbox.address(), sum, bytes, arrival.full());
         arrival.advance();
       }
       outbox.wait_full();
       ptx::fence_async_shared();  // for the consumers, whom it would hold up
-      if (!turn.last && ptx::elect()) {
-        if (Cfg::kOrdered && turn.place == 0) ptx::bulk_store(sum, outbox.address(), piece.bytes());
-        else ptx::bulk_add_floats(sum, outbox.address(), piece.bytes());
+      if (!turn.last && bytes && ptx::elect()) {
+        if (Cfg::kOrdered && turn.place == 0) ptx::bulk_store(sum, outbox.address(), bytes);
+        else ptx::bulk_add_floats(sum, outbox.address(), bytes);
         ptx::bulk_commit();
         ptx::bulk_wait_read<0>();
       }

@@ -9,10 +9,11 @@ DEVICE void run(const BackwardParams& p) {
   Step step{block / a.heads % tiles * kStream, block % a.heads};
   Sequence sequence = sequence_of(a, block / a.heads / tiles);
   DqPiece piece{warp_index() / 4};
-  const char* sum = DqSums(p, sequence).of(step) + piece.offset();
+  int strips = strips_in(sequence, step);
+  const char* sum = DqSums(p, sequence).of(step, strips) + piece.offset(strips);
   float scale = ScoreFunction(a).attn_scale;
   wait_for_previous_kernel();
-  if (step.token >= sequence.len_q) return;
+  if (warp_index() % 4 >= piece.own_strips(strips)) return;
   DqPiece::Registers dq = {};
   piece.add(dq, reinterpret_cast<const Chunk*>(sum));
   piece.store(p, sequence, step, dq, scale);
