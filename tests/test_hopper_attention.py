@@ -29,6 +29,8 @@ BACKWARD = {
     "window_over_heads": (BackwardConfig(), CAUSAL.but(h=4, hk=2, d=64, left=130, deterministic=True)),
     "narrow_second_piece": (BackwardConfig(), PADDED.but(d=80, lens_q=(333, 70))),
     "empty_second_piece": (BackwardConfig(stream=128), PADDED.but(right=None, bottom_right=False)),
+    "three_passes_whole": (BackwardConfig(passes=3), PADDED.but(h=4, hk=2, sq=150, lens_q=(150, 70))),
+    "parts_of_one_head": (BackwardConfig(head_parts=2, token_parts=2), PADDED.but(h=2, hk=1, d=64)),
     "in_any_order": (BackwardConfig(stream=128, ordered=False), PADDED.but(ragged=True)),
 }
 

@@ -10,9 +10,12 @@ from sdpa_graph.backends.compilers.resources import resources_of
 T = sg.data_type
 
 
-def plan_of(batch, queries, keys, dim, backward=False, dtype=T.BFLOAT16, **options):
+def plan_of(batch, queries, keys, dim, backward=False, dtype=T.BFLOAT16, kv_heads=8, **options):
     graph = sg.pygraph(io_data_type=dtype, intermediate_data_type=T.FLOAT, sm_version=90)
-    q, k, v = (tensor(graph, (batch, heads, tokens, dim)) for heads, tokens in ((32, queries), (8, keys), (8, keys)))
+    q, k, v = (
+        tensor(graph, (batch, heads, tokens, dim))
+        for heads, tokens in ((32, queries), (kv_heads, keys), (kv_heads, keys))
+    )
     if backward:
         o, do = (tensor(graph, (batch, 32, queries, dim)) for _ in range(2))
         stats = tensor(graph, (batch, 32, queries, 1)).set_data_type(T.FLOAT)
@@ -32,10 +35,12 @@ def test_a_short_decode_is_one_launch():
     assert plan.name.startswith("hopper_decode") and len(plan.launches) == 1
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("kv_heads", [32, 8, 1])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_a_model_needs_few_kernels_for_all_its_lengths(dim):
-    shapes = [(batch, tokens, tokens) for batch in (1, 3, 32) for tokens in (1, 9, 40, 130, 700, 3000, 20000)]
-    plans = [plan_of(*shape, dim, use_causal_mask=True) for shape in shapes]
+def test_a_model_needs_few_kernels_for_all_its_lengths(dim, kv_heads, backward):
+    shapes = [(batch, tokens, tokens) for batch in (1, 3, 32) for tokens in (1, 9, 40, 130, 300, 700, 3000, 20000)]
+    plans = [plan_of(*shape, dim, backward, kv_heads=kv_heads, use_causal_mask=True) for shape in shapes]
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 6
 
 

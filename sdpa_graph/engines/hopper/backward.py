@@ -174,6 +174,9 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
 
         launches = [passes.delta(problem, features, args, deltas, zeroed)]
         compiled = replace(config, head_parts=1, token_parts=1, group=0)  # these are run-time arguments
+        # Three passes are many kernels already, so with grouped heads theirs serve with and without parts.
+        grouped = heads * config.head_parts > 1
+        may_have_parts = parts or (grouped and config.passes == 3)
         gradients = (problem.dq.dtype, problem.dk.dtype, problem.dv.dtype)
         for index, one in enumerate(every):
             keys, queries = (a.k, a.v), (a.q, problem.do)
@@ -202,7 +205,7 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
                 dv=tensor_arg(problem.dv, chunked=True),
                 attention=args,
             ).pack()
-            shape = (one.owns_keys and heads > 1, one.owns_keys and parts)
+            shape = (one.owns_keys and grouped, one.owns_keys and may_have_parts)
             main, *finish = _kernels(compiled, one, features, gradients, *shape, target.arch.shared_bytes)
             items = a.batch * schedule.columns * ceil_div(x.dim[2], RESIDENT)
             launches.append(Launch(main, min(items, target.multiprocessors), arguments, overlaps_previous=True))

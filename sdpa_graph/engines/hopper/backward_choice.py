@@ -9,7 +9,14 @@ from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div, round_up
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper import cost
-from sdpa_graph.engines.hopper.backward_config import RESIDENT, WARPGROUPS, BackwardConfig, passes_of, shared_memory
+from sdpa_graph.engines.hopper.backward_config import (
+    RESIDENT,
+    WARPGROUPS,
+    BackwardConfig,
+    passes_of,
+    shared_memory,
+    why_not_config,
+)
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.shared import register_split
 from sdpa_graph.problems.attention import Backward
@@ -42,22 +49,29 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
 
 
 def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
+    """Each new kernel costs its user seconds, so a model is offered only the few that can pay for its shapes."""
     a, features = problem.attention, features_of(problem)
     assert target.arch is not None
-    group = math.gcd(a.k_group, a.v_group)
-    for passes in (1, 2, 3):
-        if not (config := _tiling(features, passes, can_stage_bias(a), target.arch.shared_bytes)):
-            continue
-        yield config
-        if passes == 1:
-            yield (config := replace(config, ordered=False))
-            config = replace(config, ordered=problem.deterministic)
-        # With few key tiles, their heads and then their queries are divided among more items.
-        wanted = 2 * target.multiprocessors // (a.batch * a.heads // group * ceil_div(a.seq_kv, RESIDENT))
-        head_parts = max(n for n in range(1, max(min(wanted, group), 1) + 1) if group % n == 0)
-        token_parts = max(min(wanted // head_parts // 2, a.seq_q // (4 * config.stream), 128), 1)
-        if head_parts * token_parts > 1:
-            yield replace(config, head_parts=head_parts, token_parts=token_parts)
+    tilings = (_tiling(features, passes, can_stage_bias(a), target.arch.shared_bytes) for passes in (1, 2, 3))
+    legal = [c for c in tilings if c and not why_not_config(problem, c.but(ordered=problem.deterministic), target)]
+    if not legal:
+        return
+    config, group, few_keys = legal[0], math.gcd(a.k_group, a.v_group), a.seq_q >= 4 * a.seq_kv
+    if config.passes == 1:
+        if a.block_mask:
+            config = config.but(ordered=False)
+        elif group == 1:
+            yield config.but(ordered=False)
+        if not few_keys:
+            yield from (c for c in legal if c.passes == 2)
+    yield config
+
+    # With few key tiles, their heads and then their queries are divided among more items.
+    wanted = 2 * target.multiprocessors // (a.batch * a.heads // group * ceil_div(a.seq_kv, RESIDENT))
+    head_parts = max(n for n in range(1, max(min(wanted, group), 1) + 1) if group % n == 0)
+    token_parts = min(wanted // head_parts // 2, a.seq_q // (4 * config.stream), 128) if few_keys or group > 1 else 1
+    if head_parts * max(token_parts, 1) > 1:
+        yield config.but(head_parts=head_parts, token_parts=max(token_parts, 1))
 
 
 def estimate_us(problem: Backward, c: BackwardConfig, target: Target) -> float:

@@ -163,7 +163,7 @@ class Consumer {
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
       bool live = own_token(l) < ResidentSide::resident(work.sequence);
-      if (Cfg::kParts) {
+      if (Cfg::kParts && parts) {
         i64 part = (i64(batch) * a.heads + work.head) / p.heads_per_item * p.token_parts + work.part;
         store_line(live ? reinterpret_cast<float*>(parts) + (part * a.seq_kv + own_token(l)) * 2 * N : nullptr, gradient, l, scale);
       } else {

@@ -103,7 +103,7 @@ DEVICE void zero_uncovered(const AttentionArgs& a, const TensorArg& t, int heads
 DEVICE void zero_unwritten_rows(const BackwardParams& p) {
   const AttentionArgs& a = p.attention;
   auto live_keys = [](const Sequence& s) { return Range{0, s.len_kv}; };
-  if (Features::kLengths && Cfg::kOwnsKeys && !Cfg::kParts) {
+  if (Features::kLengths && Cfg::kOwnsKeys && !(Cfg::kParts && p.dk_parts)) {
     if (Cfg::kOwnGradient) zero_uncovered<Cfg::Dk, Features::kDimQk>(a, p.dk, a.heads / a.k_group, true, live_keys);
     if (Cfg::kValueGradient) zero_uncovered<Cfg::Dv, Features::kDimV>(a, p.dv, a.heads / a.v_group, true, live_keys);
   }
