@@ -1,5 +1,6 @@
 """Attention, with every spelling of an option reduced to one. Dims are (batch, head, token, feature)."""
 
+import math
 from dataclasses import dataclass
 
 from sdpa_graph.problems.expression import Expression
@@ -109,6 +110,16 @@ class Attention:
     @property
     def v_group(self) -> int:
         return self.heads // self.v.dim[1]
+
+    @property
+    def shared_group(self) -> int:
+        """Neighbouring query heads that share both a head of K and a head of V."""
+        return math.gcd(self.k_group, self.v_group)
+
+    def group_divisor(self, at_most: int) -> int:
+        """The largest divisor of `shared_group` up to `at_most`, and at least 1."""
+        group = self.shared_group
+        return max((n for n in range(1, min(group, at_most) + 1) if group % n == 0), default=1)
 
 
 @dataclass(frozen=True, slots=True)

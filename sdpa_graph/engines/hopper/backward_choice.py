@@ -1,7 +1,6 @@
 """Which backward configs are worth trying, and how long each should take."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -56,7 +55,7 @@ def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
     legal = [c for c in tilings if c and not why_not_config(problem, c.but(ordered=problem.deterministic), target)]
     if not legal:
         return
-    config, group, few_keys = legal[0], math.gcd(a.k_group, a.v_group), a.seq_q >= 4 * a.seq_kv
+    config, group, few_keys = legal[0], a.shared_group, a.seq_q >= 4 * a.seq_kv
     if config.passes == 1:
         if a.block_mask:
             config = config.but(ordered=False)
@@ -68,7 +67,7 @@ def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
 
     # With few key tiles, their heads and then their queries are divided among more items.
     wanted = 2 * target.multiprocessors // (a.batch * a.heads // group * ceil_div(a.seq_kv, RESIDENT))
-    head_parts = max(n for n in range(1, max(min(wanted, group), 1) + 1) if group % n == 0)
+    head_parts = a.group_divisor(wanted)
     token_parts = min(wanted // head_parts // 2, a.seq_q // (4 * config.stream), 128) if few_keys or group > 1 else 1
     if head_parts * max(token_parts, 1) > 1:
         yield config.but(head_parts=head_parts, token_parts=max(token_parts, 1))

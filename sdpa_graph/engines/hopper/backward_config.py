@@ -1,7 +1,6 @@
 """The backward kernel's choices, the passes that they imply, and which of them are legal."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -47,7 +46,7 @@ class BackwardConfig(Config):
     lean: bool = True  # whether the producer gives up all the registers that it can
 
     def heads_per_item(self, a: Attention) -> int:
-        return math.gcd(a.k_group, a.v_group) // self.head_parts
+        return a.shared_group // self.head_parts
 
     def has_parts(self, a: Attention) -> bool:
         """Whether several items add to one tile of dK or dV."""
@@ -121,7 +120,7 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
 def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str | None:
     a, features = problem.attention, features_of(problem)
     assert target.arch is not None
-    group = math.gcd(a.k_group, a.v_group)
+    group = a.shared_group
     bounds = {
         "passes": (1, 3),
         "stream": (16, 128),

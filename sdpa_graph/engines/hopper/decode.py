@@ -1,7 +1,6 @@
 """The decode family: a few rows against many keys. kernels/hopper/decode.h describes it."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -57,8 +56,7 @@ class DecodeConfig(Config):
 
 def _pack(a: Attention) -> int:
     """The most heads that share K and V and whose queries fit in one tile's rows."""
-    group = math.gcd(a.k_group, a.v_group)
-    return max(n for n in range(1, _ROWS // a.seq_q + 1) if group % n == 0)
+    return a.group_divisor(_ROWS // a.seq_q)
 
 
 def _columns(a: Attention) -> int:

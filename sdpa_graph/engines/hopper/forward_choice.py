@@ -12,7 +12,7 @@ from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.forward_config import MAX_SPLITS, ForwardConfig, qk_steps, shared_memory, tile_registers
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, register_split
-from sdpa_graph.problems.attention import Attention, Forward
+from sdpa_graph.problems.attention import Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
 
 # For 128 x 128 scores: the products' time for each byte of a K row and a V row, and the softmax's by warpgroups, which
@@ -72,20 +72,16 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
         *({"stages": n} for n in deeper),
     )
     for wish in wishes:
-        better = replace(config, **wish)  # type: ignore[arg-type]
+        better = config.but(**wish)
         if fits(better) and not (better.held and better.q_stages > 1):  # a held Q frees its buffer at once
             config = better
     return config
 
 
-def _widest_pack(a: Attention) -> int:
-    group = 1 if a.block_mask else math.gcd(a.k_group, a.v_group)
-    return max(n for n in range(1, min(group, WARPGROUP_ROWS) + 1) if group % n == 0)
-
-
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
-    a, features, widest = problem.attention, features_of(problem), _widest_pack(problem.attention)
+    a, features = problem.attention, features_of(problem)
     assert target.arch is not None
+    widest = 1 if a.block_mask else a.group_divisor(WARPGROUP_ROWS)
     staged = can_stage_bias(a) and not features.fp8 and a.seq_q > WARPGROUP_ROWS // 4
     decodes = a.seq_q * widest <= WARPGROUP_ROWS and a.seq_kv >= 512
     # More than two warpgroups pay where the exponentials, not the products, set the pace.

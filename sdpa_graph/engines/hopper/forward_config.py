@@ -1,7 +1,6 @@
 """The forward kernel's choices, and which of them are legal."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -106,7 +105,7 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return reason
     if c.keys % (32 if features.fp8 else 16):
         return f"{c.keys} keys are not a multiple of {32 if features.fp8 else 16}"
-    if math.gcd(a.k_group, a.v_group) % c.pack:
+    if a.shared_group % c.pack:
         return f"{c.pack} heads do not share one head of K and of V"
     if c.items(a) >= 1 << 30:
         return "there are more items than the schedule can count"

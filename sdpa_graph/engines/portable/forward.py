@@ -124,7 +124,7 @@ def _shortlist(shape: Shape) -> tuple[ForwardConfig, ...]:
 
 def _packed_heads(a: Attention, c: ForwardConfig) -> int:
     """A block mask skips tiles head by head, so it allows no packing."""
-    heads = math.gcd(a.k_group, a.v_group)
+    heads = a.shared_group
     return heads if c.decodes and not a.block_mask and heads * a.seq_q < 2**30 else 1
 
 
