@@ -27,12 +27,6 @@ def _uids(nodes: Sequence[Node[Any]], declared: Sequence[Tensor]) -> dict[Tensor
     return {tensor: next(free) if tensor._uid == NO_UID else tensor._uid for tensor in tensors}
 
 
-def _reads(node: Node[Any]) -> list[Tensor]:
-    """With the ragged offsets, its outputs' too."""
-    tensors = list(node.reads())
-    return tensors + [t._ragged_offset for t in (*tensors, *node.outputs.values()) if t._ragged_offset]
-
-
 def _in_order(reads: dict[Node[Any], list[Tensor]]) -> list[Node[Any]]:
     """Writers before readers. That is the declared order, unless the caller declares an output."""
     writers: dict[Tensor, Node[Any]] = {}
@@ -67,7 +61,7 @@ def lower(
     """The problems, and each tensor's operand. Nothing that it is given changes."""
     if not nodes:
         raise ValueError("the graph has no nodes")
-    uids, reads = _uids(nodes, declared), {node: _reads(node) for node in nodes}
+    uids, reads = _uids(nodes, declared), {node: node.reads() for node in nodes}
     if unknown := overrides.keys() - uids.values():
         raise ValueError(f"override_uids has {sorted(unknown)}, which no tensor of the graph has")
     _check_traces_are_closed(reads)

@@ -1,7 +1,7 @@
 """What all nodes share: named ports, options, and traced functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -83,17 +83,17 @@ class Node(ABC, Generic[T]):
         """How an error names this node."""
         return f"{self.method} {self.name!r}" if self.name else self.method
 
-    def reads(self) -> Iterator[Tensor]:
-        """Its inputs, and the outer tensors that its traces capture."""
-        yield from self.inputs.values()
-        inner: set[Tensor] = set()
+    def reads(self) -> list[Tensor]:
+        """Its inputs, the outer tensors that its traces capture, and the ragged offsets, its outputs' too."""
+        tensors, inner = list(self.inputs.values()), set[Tensor]()
         for trace in self.traces.values():
             inner.add(trace.argument)
             for node in trace.nodes:
-                yield from (tensor for tensor in node.inputs.values() if tensor not in inner)
+                tensors += (tensor for tensor in node.inputs.values() if tensor not in inner)
                 inner.update(node.outputs.values())
             if trace.result not in inner:
-                yield trace.result
+                tensors.append(trace.result)
+        return tensors + [t._ragged_offset for t in (*tensors, *self.outputs.values()) if t._ragged_offset]
 
     @abstractmethod
     def resolve(self, ports: "Ports") -> Problem | None:

@@ -104,6 +104,25 @@ def test_each_node_keeps_its_own_score_mod_and_reads_computed_tensors():
         np.testing.assert_allclose(got, attend(x, x, x, 1.0, mod), atol=1e-5)
 
 
+@pytest.mark.emulated(CDNA)
+def test_ragged_offsets_may_be_computed_in_the_graph(place):
+    graph, x = new_graph(place.device), np.random.default_rng(0).standard_normal((48, 2, 64)).astype(np.float16)
+    starts, lengths = np.int32([0, 7, 31]).reshape(3, 1, 1, 1), np.int32([7, 24]).reshape(2, 1, 1, 1)
+    stride, width = (3072, 64, 128, 1), graph.tensor_scalar(128, sg.scalar_type.RUNTIME_PARAM)
+    pack = {graph.tensor((2, 2, 24, 64), stride): x} | {graph.tensor_like(array): array for array in (starts, lengths)}
+    tokens, first, live = pack
+    o, _ = graph.sdpa(
+        *[tokens] * 3, attn_scale=0.125, generate_stats=False, use_padding_mask=True, seq_len_q=live, seq_len_kv=live
+    )
+    for tensor in (tokens, o.set_stride(stride)):
+        tensor.set_ragged_offset(graph.mul(first, width).set_data_type(T.INT32))
+    [got] = run(graph, pack, [o], place.device)
+    for rows in (slice(0, 7), slice(7, 31)):
+        sequence = x[rows].swapaxes(0, 1)
+        packed = got.swapaxes(1, 2).reshape(x.shape)[rows].swapaxes(0, 1)
+        np.testing.assert_allclose(packed, attend(sequence, sequence, sequence), atol=4e-3)
+
+
 def test_forward_and_backward_in_one_graph_with_virtual_o_and_stats():
     graph, x = new_graph(io_data_type=T.FLOAT), np.random.default_rng(0).standard_normal((4, 1, 2, 9, 8), np.float32)
     pack = {graph.tensor_like(array): array for array in x}
