@@ -16,9 +16,16 @@ from sdpa_graph.frontend.serialization import PlanRecord
 from sdpa_graph.frontend.stages import DEFAULT_MODES, as_modes
 from sdpa_graph.limits import MAX_STORED_BYTES
 from sdpa_graph.planning.binaries import KernelCache
+from sdpa_graph.planning.filters import NO_FILTERS, Filters
 from sdpa_graph.stored import Stored
 
 _ALIASES_PER_GRAPH = 4
+_Key = tuple[int, Filters | None]
+
+
+def _key_of(graph: Graph, filters: Filters) -> _Key:
+    """A graph's own key leaves out its filters, which decide its plan too. None is quicker to hash on every hit."""
+    return graph.key(), None if filters == NO_FILTERS else filters
 
 
 class _StoredPlans(Stored):
@@ -42,14 +49,14 @@ class PlanCache:
             raise ValueError(f"maxsize is {maxsize}, but must be at least 1")
         self._maxsize, self._modes = maxsize, as_modes(modes)
         self._lock = threading.Lock()
-        self._graphs: OrderedDict[int, Graph] = OrderedDict()
-        self._aliases: dict[Hashable, int] = {}  # from a caller's keys to the graphs'
-        self._building: dict[int, Future[Graph]] = {}
+        self._graphs: OrderedDict[_Key, Graph] = OrderedDict()
+        self._aliases: dict[Hashable, _Key] = {}  # from a caller's keys to the graphs'
+        self._building: dict[_Key, Future[Graph]] = {}
         self._hits = self._misses = self._evictions = 0
 
     def get(self, graph: Graph) -> Graph:
-        """The built graph with this one's key: this one, on a miss. Execute it with a pack keyed by UIDs."""
-        key = graph.key()
+        """The built graph with this one's key and filters: this one, on a miss. Its pack is keyed by UIDs."""
+        key = _key_of(graph, graph._filters)
         with self._lock:
             if found := self._hit(key):
                 return found
@@ -79,9 +86,10 @@ class PlanCache:
         with self._lock:
             if found := self._hit(self._aliases.get(alias)):
                 return found
-        graph = self.get(declare())
+        declared = declare()
+        graph = self.get(declared)
         with self._lock:
-            self._aliases[alias] = graph.key()
+            self._aliases[alias] = _key_of(declared, declared._filters)
             if len(self._aliases) > _ALIASES_PER_GRAPH * self._maxsize:
                 del self._aliases[next(iter(self._aliases))]
         return graph
@@ -101,9 +109,9 @@ class PlanCache:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every graph with its machine code. A reader sees the old file or the new, never a part."""
         with self._lock:
-            graphs = list(self._graphs.values())
+            entries = list(self._graphs.items())
         binaries: dict[str, bytes] = {}
-        plans = [graph._record(binaries) for graph in graphs]
+        plans = [graph._record(binaries, filters or NO_FILTERS) for (_, filters), graph in entries]
         publish(Path(path), _StoredPlans(plans=plans, binaries=binaries).dump())
 
     def load(self, path: str | os.PathLike[str], handle: HandleLike = None) -> None:
@@ -115,16 +123,16 @@ class PlanCache:
         for record in stored.plans[-self._maxsize :]:
             graph = Graph(handle=handle, kernel_cache=shared)
             graph._restore(record, {})
-            self._keep(graph.key(), graph)
+            self._keep(_key_of(graph, record.filters), graph)
 
-    def _hit(self, key: int | None) -> Graph | None:
+    def _hit(self, key: _Key | None) -> Graph | None:
         if key is None or key not in self._graphs:
             return None
         self._hits += 1
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
-    def _keep(self, key: int, graph: Graph) -> None:
+    def _keep(self, key: _Key, graph: Graph) -> None:
         with self._lock:
             self._graphs[key] = graph
             if len(self._graphs) > self._maxsize:

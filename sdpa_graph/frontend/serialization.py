@@ -46,7 +46,7 @@ class Serialization(Stages):
     def serialize(self) -> list[int]:
         """The built graph as byte values: its declaration, its plan's configs, and their machine code."""
         binaries: dict[str, bytes] = {}
-        record = self._record(binaries)
+        record = self._record(binaries, self._filters)
         return list(_StoredPlan(plan=record, binaries=binaries).dump())
 
     @noting_errors
@@ -73,14 +73,14 @@ class Serialization(Stages):
             vars(self).update(before)
             raise
 
-    def _record(self, binaries: dict[str, bytes]) -> PlanRecord:
+    def _record(self, binaries: dict[str, bytes], filters: Filters) -> PlanRecord:
         """Adds the plan's machine code to `binaries`."""
         plan = self._in_use()
         binaries |= {source_digest(kernel, plan.target): binary for kernel, binary in plan.compile(None).items()}
         return PlanRecord(
             graph=write_graph(self._settings, self._nodes, self._tensors, indent=None),
             modes=self._ranked().request.modes,
-            filters=self._filters,
+            filters=filters,
             chip=_chip_of(plan.target),
             configs=tuple(choice.config.name for choice in plan.choices),
         )

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -218,16 +219,30 @@ def of_length(tokens):
 def test_plan_cache_keeps_the_recently_used():
     cache = sg.PlanCache(maxsize=2)
     first = cache.get(of_length(24))
-    assert [cache.get(of_length(n)) is first for n in (2, 24, 3, 24, 2, 3, 24)] == [
-        False,
-        True,
-        False,
-        True,
-        False,
-        False,
-        False,
-    ]
+    same = [cache.get(of_length(n)) is first for n in (2, 24, 3, 24, 2, 3, 24)]
+    assert same == [False, True, False, True, False, False, False]
     assert (cache.stats(), len(cache)) == ((2, 6, 4, 2), 2)
+
+
+def test_plan_cache_keeps_graphs_with_other_filters_apart(toy, tmp_path):
+    def declare(level):
+        graph = attention()
+        if level == 2:
+            graph.deselect_numeric_notes([sg.numerical_note.NONDETERMINISTIC])
+        if level == 3:
+            graph.select_config("toy_fwd_level3")
+        return graph
+
+    for saves in range(3):
+        cache = sg.PlanCache()
+        if saves:
+            cache.load(tmp_path / "plans")
+        for level in (1, 2, 3):
+            graph = cache.lookup(level, partial(declare, level))
+            assert graph.get_plan_name_at_index(0) == f"toy_fwd_level{level}"
+            assert cache.lookup(level, pytest.fail) is graph
+        assert cache.stats().misses == (0 if saves else 3)
+        cache.save(tmp_path / "plans")
 
 
 def test_plan_cache_lookup_declares_once_for_each_device(monkeypatch):
