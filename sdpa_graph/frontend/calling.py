@@ -106,7 +106,7 @@ class Calling(Execution):
         if workspace is _OWN:
             workspace = self._own_workspace(device)
         if len(arrays) == 1 and isinstance(named := arrays[0], dict):
-            pack = {t.get_uid(): array for key, array in named.items() for t in self._matches(key) if array is not None}
+            pack = self._pack_of(named)
             if missing := [lowered.labels[x.uid] for x in lowered.inputs if x.uid not in pack]:
                 raise RuntimeError(f"the dict has no array for {'; '.join(missing)}")
             added = {x.uid: _new_output(x, device, pack.values()) for x in lowered.outputs if x.uid not in pack}
@@ -124,6 +124,17 @@ class Calling(Execution):
         self.execute(dict(zip((*inputs, *outputs), (*arrays, *results), strict=True)), workspace, handle)
         return results[0] if len(results) == 1 else results
 
+    def _pack_of(self, named: dict[Any, Any]) -> dict[int, Any]:
+        pack: dict[int, Any] = {}
+        for reference, array in named.items():
+            for tensor in self._matches(reference):
+                if array is not None and pack.setdefault(tensor.get_uid(), array) is not array:
+                    raise ValueError(
+                        f"{self._label(tensor)} is given two arrays; an array that nodes were declared with twice "
+                        "is one tensor"
+                    )
+        return pack
+
     def _own_workspace(self, device: Device) -> Allocation | None:
         size, held = self.get_workspace_size(), self._workspace
         if not self._allocates_workspace:
@@ -134,7 +145,7 @@ class Calling(Execution):
         return self._workspace
 
     def _matches(self, reference: Any) -> list[Tensor]:
-        found = list((self._recorder or Recorder()).find(reference, self._tensors))
+        found = (self._recorder or Recorder()).find(reference, self._tensors)
         if len(found) > 1:
             raise ValueError(f"{len(found)} tensors go by {reference!r}; use a UID or a name that is unique")
         return found
@@ -146,8 +157,12 @@ class Calling(Execution):
         raise ValueError(f"no tensor of the graph goes by {shown}")
 
     def _alias(self, tensor: Tensor) -> str | int:
+        """A reference that finds this tensor alone."""
         aliases = self._recorder.aliases if self._recorder else {}
-        return next((alias for alias, known in aliases.items() if known is tensor), tensor._name or tensor.get_uid())
+        if alias := next((alias for alias, known in aliases.items() if known is tensor), None):
+            return alias
+        shared = tensor._name in aliases or sum(other._name == tensor._name for other in self._tensors) > 1
+        return tensor._name if tensor._name and not shared else tensor.get_uid()
 
     def _label(self, tensor: Tensor) -> str:
         return f"tensor {self._alias(tensor)!r}"

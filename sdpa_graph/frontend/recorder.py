@@ -3,9 +3,11 @@
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.planning.arrays import is_array
@@ -66,13 +68,13 @@ class Recorder:
             with suppress(TypeError):
                 self._sources[key] = weakref.ref(source()), tensor
 
-    def find(self, reference: Any, tensors: list[Tensor]) -> Iterator[Tensor]:
+    def find(self, reference: Any, tensors: list[Tensor]) -> list[Tensor]:
         """The tensors that this alias, name, UID, tensor or source array stands for."""
         if isinstance(reference, str):
-            yield from (
-                [self.aliases[reference]] if reference in self.aliases else (t for t in tensors if t._name == reference)
-            )
-        elif isinstance(reference, int):
-            yield from (t for t in tensors if t.get_uid() == reference)
-        elif (tensor := reference if isinstance(reference, Tensor) else self._made_from(reference)) in tensors:
-            yield tensor
+            if reference in self.aliases:
+                return [self.aliases[reference]]
+            return [tensor for tensor in tensors if tensor._name == reference]
+        if isinstance(reference, int | np.integer):
+            return [tensor for tensor in tensors if tensor.get_uid() == reference]
+        wanted = reference if isinstance(reference, Tensor) else self._made_from(reference)
+        return [tensor for tensor in tensors if tensor is wanted]

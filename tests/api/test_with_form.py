@@ -38,6 +38,23 @@ def test_called_with_a_dict():
         graph({1: q, 2: k})
 
 
+def test_outputs_that_share_a_name_are_added_by_uid():
+    graph = new_graph()
+    x = graph.tensor_like(q).set_uid(7)
+    negated, size = graph.neg(x).set_output(True), graph.abs(x).set_output(True)
+    graph.build()
+    results = graph({np.int64(7): q})
+    assert graph(results) is results and len(results) == 3
+    assert (results[negated.get_uid()] == -q).all() and (results[size.get_uid()] == abs(q)).all()
+
+
+def test_two_arrays_for_one_tensor_are_refused():
+    graph, _ = entered(q, q)
+    graph({"sdpa.0::q": q, "sdpa.0::k": q, "sdpa.0::v": v})
+    with pytest.raises(ValueError, match="is given two arrays"):
+        graph({"sdpa.0::q": q, "sdpa.0::k": k, "sdpa.0::v": v})
+
+
 def test_one_array_is_one_tensor_and_tuples_are_searched():
     seed, offset = np.ones((1, 1, 1, 1), np.int64), np.zeros((1, 1, 1, 1), np.int64)
     with new_graph(handle="auto") as graph:
