@@ -45,8 +45,8 @@ class _Steps:
         if tensor in arguments:
             position = self.add(Argument(arguments.index(tensor)))
             return self.rounded(position, tensor) if tensor._virtual else position
-        if tensor._compile_time and tensor._constant is not None:
-            return self.add(Constant(tensor._constant))
+        if tensor._compile_time and (literal := tensor._literal()) is not None:
+            return self.add(Constant(literal))
         return self.add(Load(self.scope.operands[tensor]))
 
     def apply(self, node: Node[Any]) -> int:

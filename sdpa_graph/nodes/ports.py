@@ -77,8 +77,8 @@ class Ports:
         operand = self.value(port, types)
         if math.prod(operand.dim) != 1:
             self.fail(f"{self.label(port)} has dims {list(operand.dim)}, but must hold one element")
-        constant = self.node.inputs[port]._constant
-        return operand if constant is None else constant
+        literal = self.node.inputs[port]._literal()
+        return operand if literal is None else literal
 
     def output(
         self, port: str, dim: Extents | None, like: Operand | None = None, types: Types = NUMPY, ragged: bool = False

@@ -156,6 +156,10 @@ class Tensor:
             raise RuntimeError(f"tensor {self._name!r}: its {what} cannot change after build_operation_graph()")
         return self
 
+    def _literal(self) -> float | int | None:
+        """A constant's value, unless it was given another type: the plan then casts it, and passes it by value."""
+        return self._constant if self._constant is not None and self._dtype == _type_of(self._constant) else None
+
     def _attributes(self) -> dict[str, Any]:
         return {
             "name": self._name,
@@ -173,14 +177,17 @@ class Tensor:
         return json.dumps(self._attributes())
 
 
+def _type_of(value: float | int) -> DataType:
+    if isinstance(value, float):
+        return DataType.FLOAT
+    if abs(value) > MAX_INT64:
+        raise ValueError(f"the constant {value} does not fit in 64 bits")
+    return DataType.INT32 if -(2**31) <= value < 2**31 else DataType.INT64
+
+
 def make_constant(value: float | int, compile_time: bool) -> Tensor:
     tensor = Tensor()
-    if isinstance(value, float):
-        tensor._dtype = DataType.FLOAT
-    elif abs(value) <= MAX_INT64:
-        tensor._dtype = DataType.INT32 if -(2**31) <= value < 2**31 else DataType.INT64
-    else:
-        raise ValueError(f"the constant {value} does not fit in 64 bits")
+    tensor._dtype = _type_of(value)
     tensor._dim = tensor._stride = (1,)
     tensor._constant, tensor._compile_time, tensor._by_value = value, compile_time, True
     return tensor

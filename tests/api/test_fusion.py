@@ -75,6 +75,13 @@ def run(graph, pack, outputs, device):
     return [pack[tensor].numpy() for tensor in outputs]
 
 
+@pytest.fixture
+def pointwise_kernels(place, monkeypatch):
+    """The engine `hopper` leaves stand-alone pointwise work to `portable`."""
+    if place.engine == "hopper":
+        monkeypatch.delenv("SDPA_GRAPH_ENGINE")
+
+
 @pytest.mark.emulated(CDNA)
 def test_projection_attention_projection(place):
     draw, graph = np.random.default_rng(0), new_graph(place.device, intermediate_data_type=T.HALF)
@@ -105,7 +112,7 @@ def test_each_node_keeps_its_own_score_mod_and_reads_computed_tensors():
 
 
 @pytest.mark.emulated(CDNA)
-def test_ragged_offsets_may_be_computed_in_the_graph(place):
+def test_ragged_offsets_may_be_computed_in_the_graph(place, pointwise_kernels):
     graph, x = new_graph(place.device), np.random.default_rng(0).standard_normal((48, 2, 64)).astype(np.float16)
     starts, lengths = np.int32([0, 7, 31]).reshape(3, 1, 1, 1), np.int32([7, 24]).reshape(2, 1, 1, 1)
     stride, width = (3072, 64, 128, 1), graph.tensor_scalar(128, sg.scalar_type.RUNTIME_PARAM)
@@ -140,11 +147,21 @@ def test_compute_and_virtual_types_are_honoured():
         graph.neg(graph.identity(tensor).set_data_type(T.HALF)),
         graph.cmp_gt(tensor, two, compute_data_type=T.BOOLEAN),
     ]
-    assert [got.tolist() for got in run(graph, {tensor: x}, outputs, "cpu")] == [
-        [3, -3, 1024],
-        [-7, 7, -2048],
-        [1, 0, 1],
+    results = [got.tolist() for got in run(graph, {tensor: x}, outputs, "cpu")]
+    assert results == [[3, -3, 1024], [-7, 7, -2048], [1, 0, 1]]
+
+
+@pytest.mark.parametrize("kind", sg.scalar_type, ids=str)
+def test_a_constant_is_cast_to_the_type_that_it_is_given(kind, place, pointwise_kernels):
+    graph, x = new_graph(place.device), np.random.default_rng(0).standard_normal((1, 2, 24, 64)).astype(np.float16)
+    tensor, scale = graph.tensor_like(x), graph.tensor_scalar(0.13, kind).set_data_type(T.FP8_E5M2)
+    outputs = [
+        graph.mul(tensor, graph.tensor_scalar(2.5, kind).set_data_type(T.INT32)),
+        graph.sdpa(tensor, tensor, tensor, attn_scale=scale, generate_stats=False)[0],
     ]
+    doubled, o = run(graph, {tensor: x}, outputs, place.device)
+    assert (doubled == 2 * x).all()
+    np.testing.assert_allclose(o, attend(x, x, x, 0.125), atol=4e-3)
 
 
 @pytest.mark.parametrize("seed", range(60))
