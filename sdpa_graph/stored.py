@@ -15,7 +15,8 @@ _HEAD = re.compile(
 
 def first_error(error: ValidationError) -> str:
     detail = error.errors(include_url=False)[0]
-    return f"{'.'.join(map(str, detail['loc'])) or 'the text'}: {detail['msg']}"
+    field, fault = ".".join(map(str, detail["loc"])), detail["msg"].removeprefix("Value error, ")
+    return f"{field}: {fault}" if field else fault
 
 
 def _checksum(version: int, body: bytes) -> str:

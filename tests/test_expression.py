@@ -24,7 +24,7 @@ def gradient(steps, x=X, incoming=1.5):
 
 
 def test_every_op_has_a_formula():
-    assert {op.name for op in FORWARD + BACKWARD} == set(OPS)
+    assert {op.name: op.arity for op in FORWARD + BACKWARD} == {name: op.arity for name, op in OPS.items()}
 
 
 @pytest.mark.parametrize("op", FORWARD + BACKWARD, ids=str)

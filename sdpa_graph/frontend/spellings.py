@@ -14,7 +14,7 @@ from sdpa_graph.frontend.declaration import Declaration
 from sdpa_graph.nodes.attention import FP8_INPUTS
 from sdpa_graph.nodes.backward import AMAXES, FP8_SCALES, BackwardNode
 from sdpa_graph.nodes.forward import ForwardNode
-from sdpa_graph.nodes.node import Node
+from sdpa_graph.nodes.node import Node, place_of
 from sdpa_graph.nodes.score_mod import score_operand
 from sdpa_graph.nodes.tensor import NO_UID, Tensor
 from sdpa_graph.stored import first_error
@@ -175,7 +175,7 @@ def add_attention(
             _dropout(arguments["dropout"], ports, options, backward)
         validated = _validated(kind, tuple(options.items()))
     except _Misspelled as error:
-        raise RuntimeError(f"{kind.method} {name!r}: {error}" if name else f"{kind.method}: {error}") from None
+        raise RuntimeError(f"{place_of(kind.method, name)}: {error}") from None
     results = []
     for port in _RESULTS[kind.method]:
         ports[port] = graph._virtual(name, port) if port != "Stats" or options["generate_stats"] else None

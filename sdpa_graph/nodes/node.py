@@ -15,6 +15,8 @@ from sdpa_graph.stored import first_error
 if TYPE_CHECKING:
     from sdpa_graph.nodes.ports import Ports
 
+Connections = Mapping[str, Tensor | None]  # by port
+
 
 class Context(NamedTuple):
     """The types that a graph's tensors and nodes have unless they say otherwise."""
@@ -38,12 +40,17 @@ class Trace(NamedTuple):
     result: Tensor
 
 
+def place_of(method: str, name: str) -> str:
+    """How an error names a node."""
+    return f"{method} {name!r}" if name else method
+
+
 T = TypeVar("T", bound=Options)
 
 
 class Node(ABC, Generic[T]):
     tag: ClassVar[str]
-    method: ClassVar[str]
+    method: str  # of the graph, which made the node
     options_type: type[T]
     INPUTS: ClassVar[tuple[str, ...]]
     OUTPUTS: ClassVar[tuple[str, ...]]
@@ -54,20 +61,20 @@ class Node(ABC, Generic[T]):
         name: str,
         compute_data_type: Any,
         options: dict[str, Any] | T,
-        inputs: Mapping[str, Tensor | None],
-        outputs: Mapping[str, Tensor | None],
+        inputs: Connections,
+        outputs: Connections,
     ) -> None:
         self.name = as_name(name)
         self.compute = as_data_type(compute_data_type)
         try:
             self.options = self.options_type(**options) if isinstance(options, dict) else options
         except ValidationError as error:
-            raise RuntimeError(f"{self.method} {name!r}: {first_error(error)}") from None
+            raise RuntimeError(f"{self.place}: {first_error(error)}") from None
         self.inputs = self._connected(self.INPUTS, inputs)
         self.outputs = self._connected(self.OUTPUTS, outputs)
         self.traces: dict[str, Trace] = {}
 
-    def _connected(self, ports: tuple[str, ...], given: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    def _connected(self, ports: tuple[str, ...], given: Connections) -> dict[str, Tensor]:
         """In the order of the ports, on which the key and the choice of UIDs rely."""
         connected = {}
         for port in ports:
@@ -80,8 +87,7 @@ class Node(ABC, Generic[T]):
 
     @property
     def place(self) -> str:
-        """How an error names this node."""
-        return f"{self.method} {self.name!r}" if self.name else self.method
+        return place_of(self.method, self.name)
 
     def reads(self) -> list[Tensor]:
         """Its inputs, the outer tensors that its traces capture, and the ragged offsets, its outputs' too."""

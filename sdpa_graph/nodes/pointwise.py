@@ -1,22 +1,16 @@
 """The pointwise node."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
-from sdpa_graph.nodes.node import Node, Options
+from sdpa_graph.nodes.node import Connections, Node, Options
 from sdpa_graph.nodes.ports import Ports
 from sdpa_graph.problems.layout import broadcast
-from sdpa_graph.problems.ops import ACTIVATIONS, OPS
+from sdpa_graph.problems.ops import OPS
 
-_BINARY = {
-    *("add", "sub", "mul", "div", "add_square", "logical_and", "logical_or", "max", "min", "pow", "mod"),
-    *("bias", "scale", "cmp_eq", "cmp_neq", "cmp_gt", "cmp_ge", "cmp_lt", "cmp_le"),
-    *(f"{name}_backward" for name in ACTIVATIONS),
-}
-ARITY = {op: 2 if op in _BINARY else 1 for op in (*OPS, "gen_index")} | {"binary_select": 3}
-_ATTRIBUTE_COUNTS = {"relu": 3, "leaky_relu": 1, "swish": 1}
+_ARITY = {name: op.arity for name, op in OPS.items()} | {"gen_index": 1}
 
 
 class PointwiseOptions(Options):
@@ -26,9 +20,9 @@ class PointwiseOptions(Options):
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
-        if self.mode not in ARITY:
+        if self.mode not in _ARITY:
             raise ValueError(f"{self.mode!r} is not a pointwise op")
-        if len(self.attributes) > _ATTRIBUTE_COUNTS.get(self.mode.removesuffix("_backward"), 0):
+        if len(self.attributes) > (OPS[self.mode].attribute_count if self.mode in OPS else 0):
             raise ValueError(f"{self.mode} does not take {len(self.attributes)} numbers")
         if (self.axis is None) == (self.mode == "gen_index"):
             raise ValueError("gen_index, and no other op, takes an axis")
@@ -36,15 +30,15 @@ class PointwiseOptions(Options):
 
 
 class PointwiseNode(Node[PointwiseOptions]):
-    tag, method, options_type = "POINTWISE", "pointwise", PointwiseOptions
+    tag, options_type = "POINTWISE", PointwiseOptions
     INPUTS, OUTPUTS = ("IN_0", "IN_1", "IN_2"), ("OUT_0",)
 
-    @property
-    def place(self) -> str:
-        return super().place.replace(self.method, self.options.mode, 1)
+    def __init__(self, name: str, compute_data_type: Any, options: dict[str, Any], *ports: Connections) -> None:
+        self.method = options.get("mode", "pointwise")
+        super().__init__(name, compute_data_type, options, *ports)
 
     def resolve(self, ports: Ports) -> None:
-        arity, axis = ARITY[self.options.mode], self.options.axis
+        arity, axis = _ARITY[self.options.mode], self.options.axis
         if len(self.inputs) > arity:
             ports.fail(f"it has {len(self.inputs)} inputs, but takes {arity}")
         if any(value is not None and math.isnan(value) for value in self.options.attributes):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -34,12 +34,23 @@ class Primitive:
     cheap_cpp: str | None = None  # fewer instructions: no subnormals, and an error of 4e-6 × max(1, |result|) at worst
     # For integers: a function whose values at the corners of the inputs' ranges bound the op's, if its own do not.
     bound: Callable[..., Any] | None = None
+    attribute_count: ClassVar[int] = 0
+
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{n}}}" in self.cpp for n in range(3))
 
 
 @dataclass(frozen=True, slots=True)
 class Composite:
     definition: Callable[..., Symbol]  # of the inputs and the attributes
     slopes: Slopes | None = None  # None: those of the definition
+    attribute_count: int = 0  # the most that it takes
+
+    @property
+    def arity(self) -> int:
+        """The definition's attributes have defaults, and its inputs do not."""
+        return self.definition.__code__.co_argcount - len(self.definition.__defaults__ or ())
 
 
 def where(mask: Symbol, chosen: Symbol | float, otherwise: Symbol | float) -> Symbol:
@@ -173,9 +184,9 @@ OPS: dict[str, Primitive | Composite] = {
     "sigmoid": Composite(lambda x: call("reciprocal", 1.0 + call("exp", -x)), lambda y, x: [y * (1.0 - y)]),
     "softplus": Composite(_softplus, lambda y, x: [call("sigmoid", x)]),
     "elu": Composite(_elu, lambda y, x: [where(x > 0, 1.0, call("exp", x))]),
-    "relu": Composite(_relu, _relu_slopes),
-    "leaky_relu": Composite(_relu, _relu_slopes),
-    "swish": Composite(lambda x, beta=None: x * _gate(x, beta), _swish_slopes),
+    "relu": Composite(_relu, _relu_slopes, attribute_count=3),
+    "leaky_relu": Composite(_relu, _relu_slopes, attribute_count=1),
+    "swish": Composite(lambda x, beta=None: x * _gate(x, beta), _swish_slopes, attribute_count=1),
     "gelu": Composite(
         lambda x: x * _normal_cdf(x),
         lambda y, x: [_normal_cdf(x) + x * call("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))],
@@ -197,16 +208,18 @@ def chain(slope: Symbol | float, change: Symbol | float) -> Symbol | float:
 
 
 def _backward_of(activation: str) -> Composite:
+    op = OPS[activation]
+
     def definition(loss: Symbol, x: Symbol, *attributes: float | None) -> Symbol:
-        y, slopes = x.builder.add(Apply(activation, (), attributes), x), OPS[activation].slopes
-        assert slopes is not None
-        return x.builder.symbol(chain(slopes(y, x, *attributes)[0] or 0.0, loss))
+        y = x.builder.add(Apply(activation, (), attributes), x)
+        assert op.slopes is not None
+        return x.builder.symbol(chain(op.slopes(y, x, *attributes)[0] or 0.0, loss))
 
-    return Composite(definition)
+    return Composite(definition, attribute_count=op.attribute_count)
 
 
-ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "gelu_approx_tanh", "sigmoid", "softplus", "swish", "tanh")
-OPS |= {f"{name}_backward": _backward_of(name) for name in ACTIVATIONS}
+_ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "gelu_approx_tanh", "sigmoid", "softplus", "swish", "tanh")
+OPS |= {f"{name}_backward": _backward_of(name) for name in _ACTIVATIONS}
 
 
 def expand(expression: Expression, unwanted: Callable[[Composite], bool] = lambda op: True) -> Expression:

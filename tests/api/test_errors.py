@@ -41,6 +41,15 @@ def test_runtime_error_at_the_node_call(options):
         attention(name="attn0", **options)
 
 
+def test_bad_option_of_a_pointwise_op_names_the_op():
+    graph = new_graph()
+    x = dense(graph, DIM)
+    with pytest.raises(RuntimeError, match=r"^swish 'gate': .*valid number"):
+        graph.swish(x, x, name="gate")
+    with pytest.raises(RuntimeError, match=r"^gen_index: gen_index, and no other op, takes an axis"):
+        graph.gen_index(x, None)
+
+
 def test_explicit_bounds_win_in_backward():
     mixed = gradients(
         use_causal_mask=True, sliding_window_length=9, diagonal_band_left_bound=4, diagonal_band_right_bound=2
