@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_graph.torch import arguments
+from sdpa_graph.torch import arguments, bare
 from sdpa_graph.torch.arguments import NO_WINDOW
 from sdpa_graph.torch.execution import Inputs
 
@@ -66,6 +66,9 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"query, key and value are {list(q)}, {list(k)} and {list(v)}, but {rule}")
     if enable_gqa:
         arguments.check_heads(q[-3], k[-3], v[-3])
+    alone = attn_mask is None and sinks is None and query_lengths is None and key_lengths is None
+    if alone and regular and not (options.dropout or return_lse) and bare.can_run(query, key, value):
+        return bare.attention(query, key, value, options)
     if attn_mask is not None:
         attn_mask = _mask(attn_mask, query, (*outer, q[-2], k[-2]))
     if query_lengths is not None or key_lengths is not None:

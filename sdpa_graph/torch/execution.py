@@ -1,7 +1,9 @@
 """Runs attention on torch's tensors: allocates the results, finds the plan, and queues it on the current stream."""
 
 import functools
+import math
 import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,12 +13,14 @@ import sdpa_graph as sg
 from sdpa_graph import attention_graphs as uid
 from sdpa_graph.attention_graphs import PLANS, Layout, Options, declare, handle_for
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _QUERY_ROWS = (uid.Q, uid.O, uid.STATS, uid.DO, uid.DQ)
 _KEY_ROWS = (uid.K, uid.V, uid.DK, uid.DV)
 _GRADIENTS = (uid.DQ, uid.DK, uid.DV, uid.DBIAS, uid.DSINKS)
 # Which of a graph's four axes a tensor's dims are, where they are not the first.
 _AXES = {uid.SINKS: (1,), uid.DSINKS: (1,), uid.PAGES: (0, 2)}
+
+_Strided = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 class Inputs(NamedTuple):
@@ -37,21 +41,27 @@ class Inputs(NamedTuple):
     longest_key: int = 0
 
 
-def _rows_like(x: Tensor, width: int | None = None) -> Tensor:
-    """Dense, and token-major if `x` is, so that a model's transpose back is a view."""
-    batch, heads, tokens, features = x.shape
-    _, head_step, token_step, _ = x.stride()
-    width = features if width is None else width
+def output_layout(shape: Sequence[int], stride: Sequence[int], width: int) -> _Strided:
+    """Dense, and token-major if the given layout is, so that a model's transpose back is a view."""
+    (batch, heads, tokens, _), (_, head_step, token_step, _) = shape, stride
     head_step, token_step = (width, heads * width) if head_step < token_step else (tokens * width, width)
-    return x.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, head_step, token_step, 1))
+    return (batch, heads, tokens, width), (heads * tokens * width, head_step, token_step, 1)
+
+
+def lse_layout(shape: Sequence[int]) -> _Strided:
+    batch, heads, tokens, _ = shape
+    return (batch, heads, tokens), (heads * tokens, tokens, 1)
+
+
+def _rows_like(x: Tensor) -> Tensor:
+    shape = x.shape
+    return x.new_empty_strided(*output_layout(shape, x.stride(), shape[3]))
 
 
 def allocate_results(x: Inputs, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
-    query, lse = x.query, None
-    if with_lse:
-        batch, heads, tokens, _ = query.shape
-        lse = query.new_empty_strided((batch, heads, tokens), (heads * tokens, tokens, 1), dtype=torch.float32)
-    return _rows_like(query, x.value.shape[3]), lse
+    query, shape = x.query, x.query.shape
+    output = query.new_empty_strided(*output_layout(shape, query.stride(), x.value.shape[3]))
+    return output, query.new_empty_strided(*lse_layout(shape), dtype=torch.float32) if with_lse else None
 
 
 def allocate_gradients(x: Inputs, of_mask: bool) -> list[Tensor | None]:
@@ -99,9 +109,13 @@ def _has_work(x: Inputs) -> bool:
     return x.query.numel() > 0 and (x.query_lengths is None or x.query_lengths.numel() > 0)
 
 
+def alignment_of(address: int) -> int:
+    return math.gcd(address, ALIGNMENT)
+
+
 def _has_aligned_rows(x: Tensor) -> bool:
     batch, head, token, feature = x.stride()
-    misaligned = ((batch | head | token) * x.itemsize | x.data_ptr()) % _ALIGNMENT
+    misaligned = ((batch | head | token) * x.itemsize | x.data_ptr()) % ALIGNMENT
     return (feature == 1 and not misaligned) or x.is_contiguous()
 
 
@@ -122,13 +136,18 @@ def _run(
     pack, key = {}, [options, deterministic, x.longest_query, x.longest_key, *results]
     for number, tensor in given.items():
         pack[number] = address = tensor.data_ptr()
-        key += (number, tensor.shape, tensor.stride(), tensor.dtype, address % _ALIGNMENT)
+        key += (number, tensor.shape, tensor.stride(), tensor.dtype, address % ALIGNMENT)
     for number, tensor in results.items():
         pack[number] = tensor.data_ptr()
+    launch(tuple(key), lambda handle: _declare(x, given | results, options, deterministic, handle), pack, query)
+
+
+def launch(key: Hashable, graph_for: Callable[[int], sg.Graph], pack: dict[int, int], query: Tensor) -> None:
+    """Runs the graph for a handle, which `key` must settle, on the query's current stream."""
     index = query.get_device()
     # The public call, torch.cuda.current_stream(), makes an object each time.
     handle = _handle(index, torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0)
-    graph = PLANS.lookup(tuple(key), lambda: _declare(x, given | results, options, deterministic, handle), handle)
+    graph = PLANS.lookup(key, lambda: graph_for(handle), handle)
     size = graph.get_workspace_size()
     # The allocator reuses this only for later work on the same stream, so it may be dropped at once.
     workspace = query.new_empty_strided((size,), (1,), dtype=torch.uint8) if size else None
@@ -159,7 +178,6 @@ def _declare(x: Inputs, tensors: dict[int, Tensor], options: Options, determinis
             dim[axis], stride[axis] = size, step
         if (offsets := tensors.get(uid.OFFSETS + number)) is not None:
             dim[0], dim[2] = len(offsets) - 1, x.longest_query if number in _QUERY_ROWS else x.longest_key
-        address = tensor.data_ptr() | _ALIGNMENT
-        layouts[number] = Layout(dim, stride, tensor.dtype, address & -address)
+        layouts[number] = Layout(dim, stride, tensor.dtype, alignment_of(tensor.data_ptr()))
     totals = {"max_total_seq_len_q": x.query.shape[2], "max_total_seq_len_kv": x.key.shape[2]}  # count only if packed
     return declare(layouts, options, handle, use_deterministic_algorithm=deterministic, **totals)

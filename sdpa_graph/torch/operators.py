@@ -4,7 +4,7 @@ A trip through the dispatcher costs several times a small launch. So a call that
 straight to the operators' implementations, with the same autograd formula.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,15 +59,15 @@ def _(gradient: Tensor, output: Tensor, lse: Tensor, of_mask: bool, *arguments: 
     return _present(execution.allocate_gradients(_split(arguments)[0], of_mask))
 
 
-def _is_intercepted(tensors: Sequence[Any]) -> bool:
-    """Whether a compiler, a mode, a transform or a kind of tensor needs to see an operator."""
-    if torch.compiler.is_compiling():
-        return True
+def is_eager(tensors: Sequence[Any]) -> bool:
+    """Whether no compiler, mode, transform, device or kind of tensor needs to see an operator."""
+    if torch.compiler.is_compiling() or not (tensors[0].is_cuda or tensors[0].is_cpu):
+        return False
     for x in tensors:
         if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg()):
-            return True
+            return False
     state = torch._C
-    return bool(
+    return not (
         state._len_torch_dispatch_stack()
         or state._is_torch_function_mode_enabled()
         or state._are_functorch_transforms_active()
@@ -75,11 +75,21 @@ def _is_intercepted(tensors: Sequence[Any]) -> bool:
     )
 
 
+def is_recorded(requires_grad: bool) -> bool:
+    """Whether autograd must see a call. It refuses a tangent, which would else be lost."""
+    return (requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+
+
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less the Python that serves only functorch's transforms, which get the operator."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
 def gradients(
     gradient: Tensor, output: Tensor, lse: Tensor, x: Inputs, options: Options, of_mask: bool = False
 ) -> list[Any]:
     """Of the query, key, value, mask and sinks."""
-    if not (torch.is_grad_enabled() or output.is_meta or _is_intercepted((gradient, output, lse, *x[:_TENSORS]))):
+    if not torch.is_grad_enabled() and is_eager((output, gradient, lse, *x[:_TENSORS])):
         return execution.backward(gradient, output, lse, x, options, of_mask)
     results = _attention_backward(gradient, output, lse, of_mask, *x, *options)
     return [*results[:3], results[3] if of_mask else None, None if x.sinks is None else results[-1]]
@@ -93,14 +103,14 @@ def _lse_gradients(gradient: Tensor, lse: Tensor, x: Inputs, options: Options, o
     return [*results[:2], None, *results[3:]]
 
 
-def _save(ctx: Any, x: Inputs, options: Options, results: Sequence[Tensor | None]) -> None:
-    bare = x.mask is None and x.sinks is None and x.seed is None and x.query_lengths is None
-    ctx.save_for_backward(*results, *x[: 3 if bare else _TENSORS])  # even an empty place costs time
-    ctx.settings = options, () if bare else x[_TENSORS:]
+def save(ctx: Any, tensors: Sequence[Any], options: Options, longest: Sequence[Any] = ()) -> None:
+    """`tensors` are the output, the log-sum-exp and the first fields of `Inputs`, whose last are `longest`."""
+    ctx.save_for_backward(*tensors)
+    ctx.settings = options, longest
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, of_output: Tensor | None, of_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+def differentiate(ctx: Any, of_output: Tensor | None, of_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
     (output, lse, *tensors), (options, longest) = ctx.saved_tensors, ctx.settings
     x, of_mask = Inputs(*tensors, *longest), ctx.needs_input_grad[3]
     if x.pages is not None:
@@ -115,14 +125,15 @@ def _differentiate(ctx: Any, of_output: Tensor | None, of_lse: Tensor | None = N
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save(ctx, *_split(inputs), output)
+    x, options = _split(inputs)
+    save(ctx, (*output, *x[:_TENSORS]), options, x[_TENSORS:])
 
 
 def refuse_double_backward(ctx: Any, *_: Any) -> None:
     raise RuntimeError("sdpa_graph's attention has no second derivative, so double backward is not supported")
 
 
-_attention.register_autograd(_differentiate, setup_context=_setup_context)
+_attention.register_autograd(differentiate, setup_context=_setup_context)
 _attention_backward.register_autograd(refuse_double_backward)
 
 
@@ -132,23 +143,20 @@ class _Attention(torch.autograd.Function):
         """Autograd sees the differentiable inputs, which come first."""
         x, options, with_lse = arguments[-1]
         results = execution.forward(x, options)
-        _save(ctx, x, options, results)
+        save(ctx, (*results, *x[:_TENSORS]), options, x[_TENSORS:])
         return results if with_lse else results[0]
 
-    backward = staticmethod(_differentiate)
+    backward = staticmethod(differentiate)
 
 
-# `Function.apply` wraps this in Python that serves only functorch's transforms, and those get the operator.
-_record: Any = super(torch.autograd.Function, _Attention).apply
+_record = eager_apply(_Attention)
 
 
 def attention(x: Inputs, options: Options, with_lse: bool = False) -> tuple[Tensor, Any]:
     """The output, and if it is wanted, the log-sum-exp. The arguments have been checked."""
-    query, key, value, mask, sinks = x[:5]
-    if _is_intercepted(x[:_TENSORS]) or not (query.is_cuda or query.is_cpu):
+    if not is_eager(x[:_TENSORS]):
         return _attention(*x, *options)  # type: ignore[no-any-return]
-    differentiated = torch.is_grad_enabled() and (query.requires_grad or torch._C._any_requires_grad(*x[1:5]))
-    if differentiated or forward_ad._current_level >= 0:  # autograd refuses a tangent, which would else be lost
-        results = _record(query, key, value, mask, sinks, (x, options, with_lse))
+    if is_recorded(x.query.requires_grad or torch._C._any_requires_grad(*x[1:_DIFFERENTIABLE])):
+        results = _record(*x[:_DIFFERENTIABLE], (x, options, with_lse))
         return results if with_lse else (results, None)
     return execution.forward(x, options, with_lse)

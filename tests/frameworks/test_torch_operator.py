@@ -148,6 +148,21 @@ def test_a_second_call_builds_nothing(device):
     assert plan_cache.stats() == before._replace(hits=before.hits + 2)
 
 
+def test_a_call_is_not_taken_for_an_earlier_one_of_the_same_shape(device):
+    changes = (
+        lambda x: x,
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),  # unaligned
+    )
+    tensors = randn(device, SHAPE, SHAPE, SHAPE)
+    calls = [[change(x) if x is changed else x for x in tensors] for change in changes for changed in tensors]
+    for inputs in (*calls, [x.bfloat16() for x in tensors]):
+        assert_agree(causal, lambda *x: plain_attention(*x, is_causal=True)[0], *inputs)
+    assert_agree(partial(causal, scale=0.3), lambda *x: plain_attention(*x, is_causal=True, scale=0.3)[0], *tensors)
+    with pytest.raises(TypeError, match="is_causal"):
+        ours(*tensors, is_causal=1)
+
+
 def test_derivatives_that_do_not_exist_are_refused(device):
     q, k, v = leaves(device, SHAPE, SHAPE, SHAPE)
     (first,) = torch.autograd.grad(causal(q, k, v).sum(), q, create_graph=True)
