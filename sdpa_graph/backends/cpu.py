@@ -1,7 +1,6 @@
 """The processor that runs Python. Work is done by the time a call returns, so streams are only names."""
 
 import ctypes
-import itertools
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +22,6 @@ class CpuDevice(Device):
         self.description = f"{platform.machine()} processor"
         self.target = Target("cpu", None, 1)
         self._allocations: dict[int, NDArray[np.uint8]] = {}
-        self._streams = itertools.count(1)
 
     def allocate(self, size: int) -> int:
         block = np.empty(size + _ALIGNMENT, np.uint8)
@@ -44,16 +42,10 @@ class CpuDevice(Device):
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
         ctypes.memset(address, byte, size)
 
-    def create_stream(self) -> int:
-        return next(self._streams)
-
-    def destroy_stream(self, stream: int) -> None:
-        pass
-
     def synchronize(self, stream: int) -> None:
         pass
 
-    def time_ms(self, work: Callable[[], None], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
+    def time_ms(self, work: Callable[[], object], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
         flush, times = np.empty(_FLUSH_BYTES if flush_cache else 0, np.uint8), []
         for _ in range(repeats):
             flush.fill(1)

@@ -27,8 +27,6 @@ class CudaDevice(GpuDevice):
         download="cuMemcpyDtoH",
         fill="cuMemsetD8Async",
         synchronize_device="cuCtxSynchronize",
-        create_stream="cuStreamCreate",
-        destroy_stream="cuStreamDestroy",
         synchronize_stream="cuStreamSynchronize",
         create_event="cuEventCreate",
         destroy_event="cuEventDestroy",

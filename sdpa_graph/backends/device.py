@@ -48,16 +48,10 @@ class Device(ABC):
         """Queue the setting of `size` bytes."""
 
     @abstractmethod
-    def create_stream(self) -> int: ...
-
-    @abstractmethod
-    def destroy_stream(self, stream: int) -> None: ...
-
-    @abstractmethod
     def synchronize(self, stream: int) -> None: ...
 
     @abstractmethod
-    def time_ms(self, work: Callable[[], None], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
+    def time_ms(self, work: Callable[[], object], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
         """The device time of each of `repeats` calls of `work`, which queues on `stream`."""
 
     @abstractmethod

@@ -26,8 +26,6 @@ class Calls(NamedTuple):
     download: str
     fill: str
     synchronize_device: str
-    create_stream: str
-    destroy_stream: str
     synchronize_stream: str
     create_event: str
     destroy_event: str
@@ -107,19 +105,11 @@ class GpuDevice(Device):
             with self._current():
                 self._call(self._calls.fill, address, byte, size, stream)
 
-    def create_stream(self) -> int:
-        with self._current():
-            return int(self._call(self._calls.create_stream, 0))
-
-    def destroy_stream(self, stream: int) -> None:
-        with self._current():
-            self._call(self._calls.destroy_stream, stream)
-
     def synchronize(self, stream: int) -> None:
         with self._current():
             self._call(self._calls.synchronize_stream, stream)
 
-    def time_ms(self, work: Callable[[], None], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
+    def time_ms(self, work: Callable[[], object], stream: int, repeats: int, flush_cache: bool = False) -> list[float]:
         calls, flush_bytes = self._calls, _FLUSH_BYTES if flush_cache else 0
         with ExitStack() as cleanup:
             cleanup.enter_context(self._current())

@@ -24,8 +24,6 @@ class HipDevice(GpuDevice):
         download="hipMemcpyDtoH",
         fill="hipMemsetD8Async",
         synchronize_device="hipDeviceSynchronize",
-        create_stream="hipStreamCreateWithFlags",
-        destroy_stream="hipStreamDestroy",
         synchronize_stream="hipStreamSynchronize",
         create_event="hipEventCreateWithFlags",
         destroy_event="hipEventDestroy",

@@ -103,11 +103,7 @@ def time_ms(
     """The device's time for each of `repeats` calls of `work`, which must queue on the handle's stream."""
     if repeats < 1 or warmup < 0:
         raise ValueError(f"repeats is {repeats} and warmup {warmup}, but they must be at least 1 and 0")
-
-    def call() -> None:
-        work()
-
     queue = queue_of(handle)
     for _ in range(warmup):
-        call()
-    return queue.device.time_ms(call, queue.stream, repeats, flush_cache)
+        work()
+    return queue.device.time_ms(work, queue.stream, repeats, flush_cache)

@@ -72,8 +72,6 @@ API cuMemFree(uintptr_t address) { return destroy(address, Kind::memory); }
 API cuMemcpyHtoD(uintptr_t to, uintptr_t from, size_t size) { return copy(to, from, size, to); }
 API cuMemcpyDtoH(uintptr_t to, uintptr_t from, size_t size) { return copy(to, from, size, from); }
 API cuMemsetD8Async(uintptr_t to, unsigned char byte, size_t size, uintptr_t stream) { return fill(to, byte, size, stream); }
-API cuStreamCreate(uintptr_t* stream, unsigned flags) { return flags > 1 ? kInvalidValue : create(stream, Kind::stream); }
-API cuStreamDestroy(uintptr_t stream) { return destroy(stream, Kind::stream); }
 API cuStreamSynchronize(uintptr_t stream) { return synchronize(stream); }
 API cuEventCreate(uintptr_t* event, unsigned flags) { return flags > 1 ? kInvalidValue : create(event, Kind::event); }
 API cuEventDestroy(uintptr_t event) { return destroy(event, Kind::event); }

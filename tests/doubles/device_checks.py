@@ -32,7 +32,8 @@ from sdpa_graph.planning.kernel_cache import binaries_for
 KIND = os.environ["DOUBLE_KIND"]
 DOUBLE = ctypes.CDLL(os.environ["DOUBLE_LIBRARY"])
 DOUBLE.double_launches.restype = ctypes.c_char_p
-MEMORY, STREAMS, EVENTS, MODULES = range(4)
+DOUBLE.double_new_stream.restype = ctypes.c_size_t
+MEMORY, EVENTS, MODULES = 0, 2, 3  # the double's kinds of object
 SLOTS = {7: 0, 8: 1, WORKSPACE: 2}
 STRUCT_BYTES = 192
 LAYOUT = TensorMap(2, (64, 100, 3, 2, 1), (128, 12800, 1 << 36, 0), (64, 128, 1, 1, 1), 128, 256)
@@ -65,6 +66,10 @@ def make_launch(*patches, name="probe", shared_bytes=0, blocks=16, **options):
     return Launch(kernel, blocks, Arguments(struct.pack("24Q", *range(24)), patches), **options)
 
 
+def new_stream(device):
+    return DOUBLE.double_new_stream(device.ordinal)
+
+
 def prepare(device, *launches):
     return device.prepare(launches, binaries_for([launch.kernel for launch in launches], device.target), SLOTS)
 
@@ -87,10 +92,10 @@ def run_python(code, **environment):
 def device():
     """The second one, which is never the thread's own. Each test must leave the thread as it found it."""
     launched()
-    before = [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))]
+    before = [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, EVENTS))]
     yield open_device(f"{KIND}:1")
     gc.collect()
-    assert [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, STREAMS, EVENTS))] == before
+    assert [DOUBLE.double_current_device(), *map(DOUBLE.double_count, (MEMORY, EVENTS))] == before
 
 
 def test_describes_itself(device):
@@ -103,7 +108,7 @@ def test_describes_itself(device):
 
 def test_memory_round_trip_waits_for_queued_work(device):
     data, back = np.arange(100, dtype=np.uint8), np.zeros(100, np.uint8)
-    address, stream, run = device.allocate(100), device.create_stream(), prepare(device, make_launch())
+    address, stream, run = device.allocate(100), new_stream(device), prepare(device, make_launch())
     run([0, 0, 0], stream)
     device.upload(address, data.ctypes.data, 100)
     device.fill(address + 90, 255, 10, stream)
@@ -111,7 +116,6 @@ def test_memory_round_trip_waits_for_queued_work(device):
     device.download(back.ctypes.data, address, 100)
     assert back.tolist() == [*range(90), *[255] * 10]
     device.synchronize(stream)
-    device.destroy_stream(stream)
     device.free(address)
 
 
@@ -134,7 +138,7 @@ def test_failures_name_the_device_and_the_call(device):
 
 
 def test_launches_carry_their_shape_and_each_calls_arguments(device):
-    value, stream = ctypes.c_uint64(), device.create_stream()
+    value, stream = ctypes.c_uint64(), new_stream(device)
     first = make_launch(
         AddressPatch(0, 7), AddressPatch(16, WORKSPACE, 48), ValuePatch(24, 8, 4), shared_bytes=64 << 10
     )
@@ -146,7 +150,6 @@ def test_launches_carry_their_shape_and_each_calls_arguments(device):
             ("probe", 1, stream, 16, 128, 64 << 10, 1, 0, [address, 1, 560, number, *range(4, 24)]),
             ("second", 1, stream, 3, 128, 0, 1, 0, [0, address - 16, *range(2, 24)]),
         ]
-    device.destroy_stream(stream)
 
 
 def test_runs_on_the_threads_own_device_too():
@@ -159,7 +162,7 @@ def test_runs_on_the_threads_own_device_too():
 
 
 def test_threads_never_see_each_others_arguments(device):
-    run, streams = prepare(device, make_launch(AddressPatch(0, 7))), [device.create_stream() for _ in range(8)]
+    run, streams = prepare(device, make_launch(AddressPatch(0, 7))), [new_stream(device) for _ in range(8)]
 
     def work(stream):
         before = DOUBLE.double_current_device()
@@ -171,8 +174,6 @@ def test_threads_never_see_each_others_arguments(device):
         assert all(pool.map(work, streams))
     rows = launched()
     assert len(rows) == 800 and all(row.words[0] == row.stream for row in rows)
-    for stream in streams:
-        device.destroy_stream(stream)
 
 
 def test_a_binary_is_loaded_once_for_each_device(device):
@@ -208,7 +209,7 @@ def test_a_graph_runs_on_dlpack_arrays_of_its_own_device_only(device):
             array = sg.DeviceArray((2, 4, 300, 64), np.float16, handle)
             self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
-    handle, stream = sg.create_handle(device.name), device.create_stream()
+    handle, stream = sg.create_handle(device.name), new_stream(device)
     sg.set_stream(handle, stream)
     graph = sg.pygraph(io_data_type=sg.data_type.HALF, handle=handle)
     pack = {graph.tensor_like(array): array for array in (Foreign(handle) for _ in "qkv")}
@@ -222,7 +223,6 @@ def test_a_graph_runs_on_dlpack_arrays_of_its_own_device_only(device):
     graph.execute(pack | {o: Foreign(handle)}, workspace)
     rows = launched()
     assert {(row.device, row.stream) for row in rows} == {(1, stream)} and any("_fwd_" in row.name for row in rows)
-    device.destroy_stream(stream)
 
 
 @cuda_only

@@ -168,6 +168,11 @@ static int launch(uintptr_t function, const unsigned* shape, uintptr_t stream, v
 // For the tests. Launches are recorded, with this many bytes of their struct, once it is not 0.
 API double_record(int bytes) { return launches.clear(), parameter_bytes = bytes, 0; }
 extern "C" const char* double_launches() { return launches.c_str(); }
+extern "C" uintptr_t double_new_stream(int device) {
+  LOCK;
+  auto stream = uintptr_t(std::malloc(1));
+  return objects[stream] = Object{Kind::stream, device}, stream;
+}
 API double_capture_mode() { return capture_mode; }
 API double_capture(int on) { return capturing = on, 0; }
 API double_current_device() { return current_device(); }

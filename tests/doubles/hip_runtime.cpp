@@ -31,8 +31,6 @@ API hipFree(uintptr_t address) { return destroy(address, Kind::memory); }
 API hipMemcpyHtoD(uintptr_t to, uintptr_t from, size_t size) { return copy(to, from, size, to); }
 API hipMemcpyDtoH(uintptr_t to, uintptr_t from, size_t size) { return copy(to, from, size, from); }
 API hipMemsetD8Async(uintptr_t to, unsigned char byte, size_t size, uintptr_t stream) { return fill(to, byte, size, stream); }
-API hipStreamCreateWithFlags(uintptr_t* stream, unsigned flags) { return flags > 1 ? kInvalidValue : create(stream, Kind::stream); }
-API hipStreamDestroy(uintptr_t stream) { return destroy(stream, Kind::stream); }
 API hipStreamSynchronize(uintptr_t stream) { return synchronize(stream); }
 API hipEventCreateWithFlags(uintptr_t* event, unsigned flags) { return flags > 1 ? kInvalidValue : create(event, Kind::event); }
 API hipEventDestroy(uintptr_t event) { return destroy(event, Kind::event); }

@@ -20,13 +20,14 @@ _DEVICE_ONLY = ("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-n
 class Clang(GpuCompiler):
     def __init__(self, arch: Architecture) -> None:
         flags = (*_DEVICE_ONLY, f"--offload-arch={arch.compiler_target}", *AMD_FLAGS)
-        for self._program in _candidates():
+        for program in _candidates():
             # A dry run prints the version and the commands, and fails for a target that this clang does not know.
-            dry_run = _execute([self._program, "-###", *flags, os.devnull])
+            dry_run = _execute([program, "-###", *flags, os.devnull])
             version = re.search(r"clang version ([0-9]+)[0-9.]*", dry_run.stdout)
             linker = re.search(r'"([^"]*lld[^"/]*)"', dry_run.stdout)
             usable = version and int(version[1]) >= _OLDEST and linker and shutil.which(linker[1])
             if version and usable and dry_run.returncode == 0 and "error:" not in dry_run.stdout:
+                self._program = program
                 super().__init__(arch, version[0].replace(" version", ""), flags)
                 return
         raise CompileError(f"no clang on PATH knows {arch.compiler_target} (install clang and lld, 20 or later)")

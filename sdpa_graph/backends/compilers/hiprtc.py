@@ -13,8 +13,8 @@ from sdpa_graph.errors import CompileError
 # A release of HIP from which on hipRTC knows the target. One that does not know it crashes the process.
 _KNOWN_SINCE = {
     **dict.fromkeys(("gfx90a", "gfx942", "gfx1100", "gfx1101", "gfx1102"), (6, 0)),
-    **dict.fromkeys(("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1200", "gfx1201"), (6, 3)),
-    **dict.fromkeys(("gfx950", "gfx1153"), (7, 0)),
+    **dict.fromkeys(("gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"), (6, 3)),
+    "gfx950": (7, 0),
 }
 
 
