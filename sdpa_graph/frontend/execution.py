@@ -1,4 +1,4 @@
-"""The part of a graph that runs its plans: plainly, with other shapes, or against each other."""
+"""The part of a graph that runs its plans, with the declared shapes or with others."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +10,6 @@ from sdpa_graph.frontend.handles import QUEUES, HandleLike
 from sdpa_graph.frontend.last_error import note_error, noting_errors
 from sdpa_graph.frontend.stages import Stages
 from sdpa_graph.nodes.lowering import lower
-from sdpa_graph.planning import tuning
-from sdpa_graph.planning.autotune import fastest_configs, time_plans
-from sdpa_graph.planning.filters import NO_FILTERS
 from sdpa_graph.planning.plan import Plan
 from sdpa_graph.planning.shortlist import Shortlist
 from sdpa_graph.problems.layout import as_dim, as_stride
@@ -32,7 +29,7 @@ class Execution(Stages):
         override_strides: _Rows = None,
     ) -> None:
         """Queue the work on the handle's stream. Keys are tensors or UIDs; values are arrays or addresses."""
-        try:
+        try:  # `noting_errors`, written out to save a call
             plan = self._plan or self._in_use()
             if override_uids is not None or override_shapes is not None or override_strides is not None:
                 plan = self._reshaped(plan, override_uids, override_shapes, override_strides)
@@ -57,26 +54,6 @@ class Execution(Stages):
         plan.executable(queue.device)  # an unbuilt plan is refused, with or without overrides
         plan = self._reshaped(plan, override_uids, override_shapes, override_strides)
         plan.executable(queue.device).run(tensor_to_device_buffer, workspace, queue.stream)
-
-    @noting_errors
-    def autotune(
-        self, tensor_to_device_buffer: Mapping[Any, Any], handle: HandleLike = None, *, repeats: int = 10
-    ) -> dict[str, float]:
-        """Build and time every plan on these buffers, and make the fastest plan 0 and the one that `execute` runs.
-
-        Returns each plan's milliseconds, fastest first. Ask for the workspace's size again afterwards.
-        """
-        if repeats < 1:
-            raise ValueError(f"repeats is {repeats}, but must be at least 1")
-        shortlist, queue = self._ranked(), self._placement.queue(handle)
-        plans, request = shortlist.plans or [shortlist.best()], shortlist.request
-        times = time_plans(plans, self._kernel_cache, tensor_to_device_buffer, queue.device, queue.stream, repeats)
-        winners = fastest_configs(plans, times)
-        if request.filters == NO_FILTERS and not request.fallback_first and not request.overridable:
-            for problem, config in zip(shortlist.lowered.problems, winners, strict=True):
-                tuning.remember(problem, shortlist.target, config)
-        self._plan = self._built(self._rank(replace(request, preferred=winners)).best())
-        return dict(sorted(zip((plan.name for plan in plans), times, strict=True), key=lambda pair: pair[1]))
 
     def _reshaped(self, plan: Plan, *lists: Sequence[Any] | None) -> Plan:
         uids, shapes, strides = (() if given is None else given for given in lists)

@@ -8,6 +8,7 @@ from sdpa_graph.enums import heur_mode
 from sdpa_graph.errors import cudnnGraphNotSupportedError
 from sdpa_graph.frontend.attention_methods import AttentionMethods
 from sdpa_graph.frontend.calling import Calling
+from sdpa_graph.frontend.choosing import Choosing
 from sdpa_graph.frontend.handles import HandleLike
 from sdpa_graph.frontend.placement import Placement
 from sdpa_graph.frontend.pointwise_methods import PointwiseMethods
@@ -32,7 +33,7 @@ _ABSENT = {
 }
 
 
-class Graph(AttentionMethods, PointwiseMethods, Calling, Serialization):
+class Graph(AttentionMethods, PointwiseMethods, Choosing, Calling, Serialization):
     """Declare tensors and nodes, build, and execute. `pygraph` is the same class.
 
     Inside `with`, nodes also take arrays; leaving the block builds the graph, which can then be called.

@@ -14,7 +14,6 @@ from sdpa_graph.nodes.document import read_graph, write_graph
 from sdpa_graph.planning.binaries import KernelCache
 from sdpa_graph.planning.filters import Filters
 from sdpa_graph.planning.kernel_cache import source_digest
-from sdpa_graph.planning.shortlist import Request
 from sdpa_graph.stored import Record, Stored
 
 
@@ -93,7 +92,7 @@ class Serialization(Stages):
         self._filters = replace(record.filters, configs=())
         same_chip = record.chip == _chip_of(self._placement.target(None))
         applies = same_chip and len(record.configs) == len(self._frozen().problems)
-        self._plan = self._built(self._rank(Request(record.modes, preferred=record.configs if applies else ())).best())
+        self._plan = self._built(self._rank(record.modes, record.configs if applies else ()).best())
 
 
 def _chip_of(target: Target) -> str:

@@ -3,21 +3,16 @@
 import logging
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from operator import index as as_index
-from typing import Any
 
-from sdpa_graph.enums import behavior_note, build_plan_policy, heur_mode, numerical_note
-from sdpa_graph.errors import cudnnGraphNotSupportedError
+from sdpa_graph.enums import behavior_note, build_plan_policy, heur_mode
 from sdpa_graph.frontend.declaration import Declaration
 from sdpa_graph.frontend.last_error import noting_errors
-from sdpa_graph.frontend.placement import limited
-from sdpa_graph.frontend.properties import chip_target
 from sdpa_graph.nodes.lowering import lower
 from sdpa_graph.planning.binaries import KernelCache
-from sdpa_graph.planning.explanation import Explanation, Verdict, explain
+from sdpa_graph.planning.explanation import explain
 from sdpa_graph.planning.filters import NO_FILTERS
-from sdpa_graph.planning.plan import NAME_SEPARATOR, Plan, behavior_notes, describe_target
+from sdpa_graph.planning.plan import Plan, behavior_notes, describe_target
 from sdpa_graph.planning.shortlist import Request, Shortlist
 from sdpa_graph.problems.lowered import Lowered
 
@@ -54,7 +49,7 @@ class Stages(Declaration):
     def create_execution_plans(self, modes: heur_mode | Iterable[heur_mode] = DEFAULT_MODES) -> None:
         modes = as_modes(modes)
         if not self._shortlist or (modes != self._shortlist.request.modes and not self._plan):
-            self._rank(Request(modes))
+            self._rank(modes)
 
     @noting_errors
     def check_support(self) -> None:
@@ -95,51 +90,6 @@ class Stages(Declaration):
     def get_behavior_notes_for_plan_at_index(self, index: int) -> list[behavior_note]:
         return _notes_of(self._plan_at(index))
 
-    def select_numeric_notes(self, notes: Iterable[numerical_note]) -> None:
-        self._filter(required_numerical=(*self._filters.required_numerical, *map(numerical_note, notes)))
-
-    def deselect_numeric_notes(self, notes: Iterable[numerical_note]) -> None:
-        self._filter(barred_numerical=(*self._filters.barred_numerical, *map(numerical_note, notes)))
-
-    def select_behavior_notes(self, notes: Iterable[behavior_note]) -> None:
-        self._filter(required_behavior=(*self._filters.required_behavior, *map(behavior_note, notes)))
-
-    def deselect_behavior_notes(self, notes: Iterable[behavior_note]) -> None:
-        self._filter(barred_behavior=(*self._filters.barred_behavior, *map(behavior_note, notes)))
-
-    def deselect_engines(self, names: Iterable[str]) -> None:
-        """By the name of an engine, of a family of its kernels, or of a plan."""
-        parts = NAME_SEPARATOR.join([names] if isinstance(names, str) else names).split(NAME_SEPARATOR)
-        self._filter(barred_names=(*self._filters.barred_names, *parts))
-
-    def deselect_workspace_greater_than(self, size: int) -> None:
-        if as_index(size) < 0:
-            raise ValueError(f"a workspace limit of {size} bytes is negative")
-        self._filter(workspace_limit=int(size))
-
-    def select_config(self, name: str | None) -> None:
-        """Offer only the plan with this name, whether or not the heuristics list it. None undoes that."""
-        self._filter(configs=() if name is None else tuple(name.split(NAME_SEPARATOR)))
-
-    @noting_errors
-    def explain(self, arch: str | None = None, config: str | None = None) -> Explanation:
-        """The plan that is chosen, and a verdict on every other. It calls no compiler, and changes nothing.
-
-        `arch` asks about a chip such as "gfx942", which need not be present, and `config` about one config alone.
-        """
-        if self._shortlist and arch is None and config is None:
-            return explain(self._shortlist, self._plan)
-        lowered, sm_count = self._lowered or self._validated(), self._settings.sm_count
-        try:
-            target = self._placement.target(sm_count) if arch is None else limited(chip_target(arch), sm_count)
-        except cudnnGraphNotSupportedError as unknown:
-            return Explanation(
-                arch or "the chip", None, (Verdict(0, config or "every engine", "refused", str(unknown)),)
-            )
-        filters = replace(self._filters, configs=tuple(config.split(NAME_SEPARATOR))) if config else self._filters
-        request = Request(DEFAULT_MODES, filters, self._settings.is_override_shape_enabled)
-        return explain(Shortlist(lowered, target, request), None)
-
     def _validated(self) -> Lowered:
         lowered, operands = lower(self._settings.context, self._nodes, self._tensors, {})
         for tensor, operand in operands.items():
@@ -153,26 +103,14 @@ class Stages(Declaration):
                 tensor._frozen = True
         return self._lowered
 
-    def _rank(self, request: Request) -> Shortlist:
+    def _rank(self, modes: tuple[heur_mode, ...], preferred: tuple[str, ...] = ()) -> Shortlist:
         lowered = self._frozen()
-        if not lowered.outputs:
-            raise ValueError("every result of the graph is virtual; call set_output(True) on those that you want")
-        request = Request(request.modes, self._filters, self._settings.is_override_shape_enabled, request.preferred)
+        request = Request(modes, self._filters, self._settings.is_override_shape_enabled, preferred)
         self._shortlist, self._plan = Shortlist(lowered, self._placement.target(self._settings.sm_count), request), None
         return self._shortlist
 
     def _ranked(self) -> Shortlist:
-        return self._shortlist or self._rank(Request(DEFAULT_MODES))
-
-    def _filter(self, **changes: Any) -> None:
-        """Plans that are ruled out leave the list, so that plan 0 is always the best. The graph is then unbuilt."""
-        before, self._filters = self._filters, replace(self._filters, **changes)
-        if self._shortlist and self._filters != before:
-            try:
-                self._rank(self._shortlist.request)
-            except ValueError:
-                self._filters = before
-                raise
+        return self._shortlist or self._rank(DEFAULT_MODES)
 
     def _plan_at(self, index: int) -> Plan:
         if not self._shortlist:

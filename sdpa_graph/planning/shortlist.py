@@ -23,9 +23,9 @@ _RESERVE_BYTES = 4 << 20
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    modes: tuple[heur_mode, ...] = (heur_mode.A,)
-    filters: Filters = NO_FILTERS
-    overridable: bool = False
+    modes: tuple[heur_mode, ...]
+    filters: Filters
+    overridable: bool
     preferred: tuple[str, ...] = ()  # a config for each problem, which goes first if it is legal
 
     @property
@@ -37,6 +37,8 @@ class Shortlist:
     """Plan 0 takes each problem's best config. Each later plan changes one problem's."""
 
     def __init__(self, lowered: Lowered, target: Target, request: Request) -> None:
+        if not lowered.outputs:
+            raise ValueError("every result of the graph is virtual; call set_output(True) on those that you want")
         if numerical_note.NONDETERMINISTIC in request.filters.barred_numerical:
             problems = (replace(p, deterministic=True) if isinstance(p, Backward) else p for p in lowered.problems)
             lowered = replace(lowered, problems=tuple(problems))
@@ -100,13 +102,13 @@ class Shortlist:
         multiplies = not isinstance(problem, Pointwise) or len(self.lowered.problems) == 1
         return self.request.filters.why_not_notes(step.program, multiplies)
 
-    def plan(self, steps: Sequence[Step]) -> Plan:
+    def _plan(self, steps: Sequence[Step]) -> Plan:
         return Plan(self.lowered, self.target, steps, self._reserve)
 
     @cached_property
     def _first(self) -> Plan | None:
         steps = [step for n in range(len(self.lowered.problems)) if (step := next(self.steps(n), None))]
-        return self.plan(steps) if len(steps) == len(self.lowered.problems) else None
+        return self._plan(steps) if len(steps) == len(self.lowered.problems) else None
 
     def best(self) -> Plan:
         if self._first:
@@ -125,7 +127,7 @@ class Shortlist:
             return []
         best = [Step(*pair) for pair in zip(first.choices, first.programs, strict=True)]
         others = [(n, s) for n in range(len(best)) for s in self.steps(n) if s.choice.config != best[n].choice.config]
-        return [first, *(self.plan([*best[:n], step, *best[n + 1 :]]) for n, step in others)]
+        return [first, *(self._plan([*best[:n], step, *best[n + 1 :]]) for n, step in others)]
 
     def at(self, index: int) -> Plan:
         if index == 0 or not self._first:

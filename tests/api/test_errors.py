@@ -201,8 +201,9 @@ def test_score_mod_must_stay_pointwise_and_return_a_tensor():
 def test_graph_with_no_output_is_refused():
     graph = new_graph()
     graph.exp(dense(graph, DIM))
-    with pytest.raises(ValueError, match="set_output"):
-        graph.build()
+    for stage in (graph.explain, graph.build):
+        with pytest.raises(ValueError, match="set_output"):
+            stage()
 
 
 def test_needless_options_and_unused_tensors_are_accepted():
