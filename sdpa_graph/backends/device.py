@@ -20,6 +20,10 @@ class Target:
     arch: Architecture | None  # None for the CPU
     multiprocessors: int  # those that a plan may use
 
+    @property
+    def chip(self) -> str | None:
+        return self.arch.name if self.arch else None
+
 
 class Device(ABC):
     name: str  # as `create_handle` spells it: "cpu", "cuda:0", "hip:1", "emulate:gfx942"

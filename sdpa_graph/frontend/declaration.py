@@ -13,12 +13,13 @@ from sdpa_graph.nodes.document import Settings, write_graph
 from sdpa_graph.nodes.key import graph_key
 from sdpa_graph.nodes.node import Node, Trace
 from sdpa_graph.nodes.pointwise import PointwiseNode
-from sdpa_graph.nodes.tensor import DEFAULT_ALIGNMENT, NO_UID, Tensor, as_name, make_constant
+from sdpa_graph.nodes.tensor import NO_UID, Tensor, as_name, make_constant
 from sdpa_graph.planning.arrays import TORCH_TYPES, describe
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.foreign_types import as_data_type, from_torch
 from sdpa_graph.problems.layout import as_dim, as_stride
 from sdpa_graph.problems.lowered import Lowered
+from sdpa_graph.problems.operand import DEFAULT_ALIGNMENT
 
 if TYPE_CHECKING:
     from sdpa_graph.frontend.recorder import Recorder
@@ -65,11 +66,8 @@ class Declaration:
         """Strides count elements. A UID of -1 is replaced, in `build_operation_graph`, by the lowest free one."""
         tensor = Tensor().set_uid(uid)
         tensor._name, tensor._dim, tensor._stride = as_name(name), as_dim(dim), as_stride(stride)
-        tensor._dtype, tensor._virtual, tensor._by_value = (
-            as_data_type(data_type),
-            bool(is_virtual),
-            bool(is_pass_by_value),
-        )
+        tensor._dtype = as_data_type(data_type)
+        tensor._virtual, tensor._by_value = bool(is_virtual), bool(is_pass_by_value)
         if ragged_offset is not None:
             tensor.set_ragged_offset(ragged_offset)
         if reordering_type:
@@ -106,7 +104,8 @@ class Declaration:
     def key(self) -> int:
         """A 64-bit hash of the device and of all that is declared but names. Building does not change it."""
         settings = self._settings
-        return graph_key((self._placement.key(), settings[2:]), settings.context, self._nodes, self._tensors)
+        switches = settings[2:]  # all but the name and the context
+        return graph_key((self._placement.key(), switches), settings.context, self._nodes, self._tensors)
 
     def query_tensor_attributes_of_uid(self, uid: int) -> Tensor:
         for tensor in self._tensors:

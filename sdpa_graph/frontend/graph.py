@@ -58,7 +58,7 @@ class Graph(AttentionMethods, PointwiseMethods, Choosing, Calling, Serialization
         heuristics: Sequence[heur_mode] | None = None,
         workspace_alloc: bool = True,
     ) -> None:
-        if sm_count is not None and not 0 < (sm_count := int(index(sm_count))) < 2**31:
+        if sm_count is not None and not 0 < (sm_count := index(sm_count)) < 2**31:
             raise ValueError(f"sm_count is {sm_count}, but must be at least 1, or None for all")
         if kernel_cache is not None and not isinstance(kernel_cache, KernelCache):
             raise TypeError(f"kernel_cache must come from create_kernel_cache(), not be {kernel_cache!r}")

@@ -18,7 +18,7 @@ class Placement:
         self.handle, self.device_name = handle, device_name_of(handle)
         self._described = properties._target if properties else None
         self._chip = None if sm_version is None else f"sm_{index(sm_version)}"
-        if self._chip and self._described and self._chip != (self._described.arch and self._described.arch.name):
+        if self._chip and self._described and self._chip != self._described.chip:
             raise ValueError(f"sm_version is {sm_version}, but device_property describes another chip; give only one")
 
     @property
@@ -29,7 +29,7 @@ class Placement:
 
     def key(self) -> tuple[Any, ...]:
         if target := self._described:
-            return self.device_name, target.kind, target.arch and target.arch.name, target.multiprocessors
+            return self.device_name, target.kind, target.chip, target.multiprocessors
         return self.device_name, self._chip
 
     @cached_property
@@ -41,7 +41,7 @@ class Placement:
         if self._chip and self.handle is None and not self.device_name.startswith(("cuda", "emulate")):
             return None
         device = open_device(self.device_name)
-        return device if self._chip in (None, device.target.arch and device.target.arch.name) else None
+        return device if self._chip in (None, device.target.chip) else None
 
     def target(self, sm_count: int | None) -> Target:
         whole = self.device.target if self.device else self._described or chip_target(self._chip or "")

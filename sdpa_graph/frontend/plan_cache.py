@@ -60,10 +60,12 @@ class PlanCache:
         with self._lock:
             if found := self._hit(key):
                 return found
-            pending = self._building.setdefault(key, mine := Future[Graph]())
-            self._misses += pending is mine
-            self._hits += pending is not mine
-        if pending is not mine:
+            if pending := self._building.get(key):
+                self._hits += 1
+            else:
+                self._misses += 1
+                mine = self._building[key] = Future[Graph]()
+        if pending:
             return pending.result()
         try:
             graph.build(self._modes)

@@ -25,13 +25,12 @@ class DeviceProperties:
     @property
     def arch(self) -> str | None:
         """The chip's name, or None for the CPU."""
-        return self._target.arch.name if self._target.arch else None
+        return self._target.chip
 
     def serialize(self) -> str:
         target = self._target
-        return (
-            _StoredProperties(kind=target.kind, arch=self.arch, multiprocessors=target.multiprocessors).dump().decode()
-        )
+        stored = _StoredProperties(kind=target.kind, arch=target.chip, multiprocessors=target.multiprocessors)
+        return stored.dump().decode()
 
 
 def chip_target(name: str) -> Target:

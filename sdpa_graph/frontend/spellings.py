@@ -11,8 +11,7 @@ from pydantic import ValidationError
 
 from sdpa_graph.enums import diagonal_alignment
 from sdpa_graph.frontend.declaration import Declaration
-from sdpa_graph.nodes.attention import FP8_INPUTS
-from sdpa_graph.nodes.backward import AMAXES, FP8_SCALES, BackwardNode
+from sdpa_graph.nodes.backward import AMAXES, BackwardNode
 from sdpa_graph.nodes.forward import ForwardNode
 from sdpa_graph.nodes.node import Node, place_of
 from sdpa_graph.nodes.score_mod import score_operand
@@ -23,13 +22,15 @@ ScoreMod = Callable[[Any, Tensor], Tensor]
 
 # Each table maps an argument to its name in the node.
 _PORTS = {
-    **{"q": "Q", "k": "K", "v": "V", "o": "O", "dO": "dO", "stats": "Stats", "bias": "Bias", "dBias": "dBias"},
-    **{"seq_len_q": "SEQ_LEN_Q", "seq_len_kv": "SEQ_LEN_KV", "block_mask": "Block_mask", "rng_dump": "RNG_DUMP"},
-    **{"paged_attention_k_table": "Page_table_K", "paged_attention_v_table": "Page_table_V"},
-    **{"score_max": "Max", "score_sum_exp": "Sum_exp", "sink_token": "SINK_TOKEN", "dSink_token": "DSINK_TOKEN"},
-    **{port.lower(): port for port in (*FP8_INPUTS, "Scale_O", "Descale_O")},
-    **{port[0].lower() + port[1:]: port for port in FP8_SCALES},
-}
+    "q": "Q", "k": "K", "v": "V", "o": "O", "dO": "dO", "stats": "Stats", "bias": "Bias", "dBias": "dBias",
+    "seq_len_q": "SEQ_LEN_Q", "seq_len_kv": "SEQ_LEN_KV", "block_mask": "Block_mask", "rng_dump": "RNG_DUMP",
+    "paged_attention_k_table": "Page_table_K", "paged_attention_v_table": "Page_table_V",
+    "score_max": "Max", "score_sum_exp": "Sum_exp", "sink_token": "SINK_TOKEN", "dSink_token": "DSINK_TOKEN",
+    "descale_q": "Descale_Q", "descale_k": "Descale_K", "descale_v": "Descale_V", "descale_s": "Descale_S",
+    "descale_o": "Descale_O", "descale_dO": "Descale_dO", "descale_dP": "Descale_dP",
+    "scale_s": "Scale_S", "scale_o": "Scale_O",
+    "scale_dQ": "Scale_dQ", "scale_dK": "Scale_dK", "scale_dV": "Scale_dV", "scale_dP": "Scale_dP",
+}  # fmt: skip
 _FLAGS = {
     "use_alibi_mask": "alibi_mask",
     "use_padding_mask": "padding_mask",
@@ -39,12 +40,11 @@ _FLAGS = {
 _OFF_BY_DEFAULT = _FLAGS.keys() - {"generate_stats", "is_inference"}
 _TRUTHS = (int, np.bool_)
 _INTEGERS = {
-    **{
-        "sliding_window_length": "window",
-        "sliding_window": "window",
-        "paged_attention_max_seq_len_kv": "max_seq_len_kv",
-    },
-    **{"diagonal_band_left_bound": "left_bound", "diagonal_band_right_bound": "right_bound"},
+    "sliding_window_length": "window",
+    "sliding_window": "window",
+    "paged_attention_max_seq_len_kv": "max_seq_len_kv",
+    "diagonal_band_left_bound": "left_bound",
+    "diagonal_band_right_bound": "right_bound",
     **{name: name for name in ("left_bound", "right_bound", "max_total_seq_len_q", "max_total_seq_len_kv")},
 }
 _TRACES = {"score_mod": "score_mod", "fn": "score_mod", "score_mod_bprop": "score_mod_bprop"}
@@ -80,7 +80,7 @@ def _sort(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any],
             options[_FLAGS[argument]] = bool(value)
         elif argument in _INTEGERS:
             try:
-                options[_INTEGERS[argument]] = int(index(value))
+                options[_INTEGERS[argument]] = index(value)
             except TypeError:
                 raise _Misspelled(f"{argument} must be an int or None, not {value!r}") from None
         elif argument in _TRACES:

@@ -15,8 +15,9 @@ from sdpa_graph.nodes.forward import ForwardNode, Fp8ForwardNode
 from sdpa_graph.nodes.matmul import MatmulNode
 from sdpa_graph.nodes.node import Context, Node, Trace, reached
 from sdpa_graph.nodes.pointwise import PointwiseNode
-from sdpa_graph.nodes.tensor import DEFAULT_ALIGNMENT, NO_UID, Tensor, make_constant
+from sdpa_graph.nodes.tensor import NO_UID, Tensor, make_constant
 from sdpa_graph.problems.dtypes import DataType
+from sdpa_graph.problems.operand import DEFAULT_ALIGNMENT
 from sdpa_graph.stored import Record, first_error
 
 JSON_VERSION = "1.0"

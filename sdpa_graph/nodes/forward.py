@@ -23,26 +23,28 @@ class ForwardOptions(AttentionOptions):
     max_seq_len_kv: Bound = None
 
 
+def _scales(ports: Ports) -> Fp8Forward:
+    return Fp8Forward(ports.scalar("Scale_O", FLOAT), amax(ports, "Amax_S"), amax(ports, "Amax_O"))
+
+
 class ForwardNode(Node[ForwardOptions]):
     tag, method, options_type = "SDPA", "sdpa", ForwardOptions
     INPUTS: ClassVar[tuple[str, ...]] = ("Q", "K", "V", *SHARED_INPUTS, "Page_table_K", "Page_table_V")
     OUTPUTS: ClassVar[tuple[str, ...]] = ("O", "Stats", "Max", "Sum_exp", "RNG_DUMP")
     TRACES = ("score_mod",)
+    is_fp8: ClassVar[bool] = False
 
     def resolve(self, ports: Ports) -> Forward:
-        fp8 = isinstance(self, Fp8ForwardNode)
+        fp8 = self.is_fp8
         qkv = factors(ports, fp8, self.options.max_seq_len_kv)
         o = ports.output("O", qkv.o_dim, qkv.q, result_types(fp8), ragged=True)
         stats, top, total = (ports.wanted(port, qkv.stats_dim, ragged=True) for port in ("Stats", "Max", "Sum_exp"))
         score_mod, _ = lower_traces(ports, qkv.scores, backward=False)
         attention = lower_attention(ports, self.options, qkv, o, stats, score_mod, fp8)
-        scales = (
-            Fp8Forward(ports.scalar("Scale_O", FLOAT), amax(ports, "Amax_S"), amax(ports, "Amax_O")) if fp8 else None
-        )
-        return Forward(attention, top, total, scales)
+        return Forward(attention, top, total, _scales(ports) if fp8 else None)
 
 
 class Fp8ForwardNode(ForwardNode):
-    tag, method = "SDPA_FP8_FWD", "sdpa_fp8"
+    tag, method, is_fp8 = "SDPA_FP8_FWD", "sdpa_fp8", True
     INPUTS = (*ForwardNode.INPUTS, *FP8_INPUTS, "Scale_O")
     OUTPUTS = (*ForwardNode.OUTPUTS, "Amax_S", "Amax_O")

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 from sdpa_graph.errors import cudnnGraphNotSupportedError
 from sdpa_graph.limits import MAX_DIM, MAX_ELEMENTS, MAX_RANK
 from sdpa_graph.nodes.node import Context, Node
-from sdpa_graph.nodes.tensor import DEFAULT_ALIGNMENT, Tensor
+from sdpa_graph.nodes.tensor import Tensor
 from sdpa_graph.problems.dtypes import NUMPY, DataType
 from sdpa_graph.problems.layout import Extents, broadcast, dense_strides, span_of, strides_like
-from sdpa_graph.problems.operand import Operand, Scalar
+from sdpa_graph.problems.operand import DEFAULT_ALIGNMENT, Operand, Scalar
 from sdpa_graph.problems.overlap import Footprint, overlaps_itself
 
 # By UID: the dims and strides that replace a tensor's for one call. Empty strides keep those declared.
@@ -39,11 +39,8 @@ class Scope:
 class Ports:
     def __init__(self, node: Node[Any], scope: Scope) -> None:
         self.node, self.scope = node, scope
-        self.compute = node.compute or scope.context.compute
-        if self.compute not in _COMPUTE_TYPES:
-            self.unsupported(
-                f"the compute type is {self.compute.name}, but arithmetic is in fp32 or integers; use FLOAT"
-            )
+        if (compute := node.compute or scope.context.compute) not in _COMPUTE_TYPES:
+            self.unsupported(f"the compute type is {compute.name}, but arithmetic is in fp32 or integers; use FLOAT")
 
     def fail(self, message: str, error: type[Exception] = ValueError) -> NoReturn:
         raise error(f"{self.node.place}: {message}")
@@ -157,7 +154,7 @@ class Ports:
         if tensor._reordering:
             self.unsupported(f"{label} is reordered as {tensor._reordering.name}; only plain strided tensors are read")
 
-        default = scope.context.intermediate or DataType.FLOAT if tensor._virtual else scope.context.io or fallback
+        default = (scope.context.intermediate or DataType.FLOAT) if tensor._virtual else (scope.context.io or fallback)
         dtype = tensor._dtype or (DataType.FLOAT if types is FLOAT else default)
         if not dtype:
             self.fail(f"{label} has no data type; set its own, or the graph's io_data_type")

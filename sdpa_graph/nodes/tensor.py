@@ -10,10 +10,9 @@ from sdpa_graph.limits import MAX_INT64
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.foreign_types import as_data_type
 from sdpa_graph.problems.layout import Extents, as_dim, as_stride
-from sdpa_graph.problems.operand import Operand
+from sdpa_graph.problems.operand import DEFAULT_ALIGNMENT, Operand
 
 NO_UID = -1
-DEFAULT_ALIGNMENT = 16
 _NOT_SET, _NOT_REORDERED = DataType.NOT_SET, tensor_reordering.NONE
 
 
@@ -104,7 +103,7 @@ class Tensor:
         return self
 
     def set_uid(self, uid: int) -> Self:
-        uid = int(index(uid))
+        uid = index(uid)
         if self._frozen:
             return self._keep("UID", self.get_uid(), uid)
         if not NO_UID <= uid <= MAX_INT64:
@@ -135,7 +134,7 @@ class Tensor:
 
     def set_alignment(self, alignment: int) -> Self:
         """Promise only that the address, and each ragged sequence's, is a multiple of this many bytes."""
-        alignment = int(index(alignment))
+        alignment = index(alignment)
         if self._frozen:
             return self._keep("alignment", self._alignment, alignment)
         if alignment < 1 or alignment.bit_count() != 1:

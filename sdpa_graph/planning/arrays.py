@@ -39,33 +39,28 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__")
 
 
-def torch_memory() -> str:
-    """Torch calls AMD's GPUs "cuda" too."""
-    return "hip" if sys.modules["torch"].version.hip else "cuda"
-
-
 def _of_torch(tensor: Any) -> Array:
     device, dtype = tensor.device, from_torch().get(tensor.dtype) or str(tensor.dtype)
     offset = tensor.storage_offset() * tensor.element_size()
     address, room = tensor.data_ptr(), tensor.untyped_storage().nbytes() - offset
-    memory = torch_memory() if tensor.is_cuda else device.type
+    memory = "hip" if tensor.is_cuda and sys.modules["torch"].version.hip else device.type  # torch says "cuda" of both
     return Array(address, dtype, tuple(tensor.shape), tensor.stride(), memory, device.index or 0, room)
 
 
+def _owner_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The outermost array that this one is a view of."""
+    base: Any = array.base
+    if not isinstance(base, np.ndarray) and hasattr(base, "__array_interface__"):  # `as_strided` puts one between
+        base = getattr(base, "base", None)
+    return _owner_of(base) if isinstance(base, np.ndarray) else array
+
+
 def _of_numpy(array: np.ndarray[Any, Any]) -> Array:
-    owner = array
-    while isinstance(base := getattr(owner.base, "base", None) if _is_proxy(owner.base) else owner.base, np.ndarray):
-        owner = base
-    address = array.ctypes.data
+    owner, address = _owner_of(array), array.ctypes.data
     end = address + owner.nbytes if owner is array and array.flags.forc else np.lib.array_utils.byte_bounds(owner)[1]
     stride = tuple(step // array.itemsize if step % array.itemsize == 0 else -1 for step in array.strides)
     dtype = FROM_NUMPY.get(array.dtype) or str(array.dtype)
     return Array(address, dtype, array.shape, stride, "cpu", 0, end - address, array.flags.writeable)
-
-
-def _is_proxy(base: Any) -> bool:
-    """`as_strided` puts such an object between a view and the array that it looks into."""
-    return not isinstance(base, np.ndarray) and hasattr(base, "__array_interface__")
 
 
 def _of_dlpack(array: Any, stream: int | None) -> Array:

@@ -11,7 +11,6 @@ from sdpa_graph.backends.launch import WORKSPACE
 from sdpa_graph.engines.host.memory import convert
 from sdpa_graph.planning.arrays import TORCH_TYPES, Array, describe
 from sdpa_graph.problems.dtypes import DataType
-from sdpa_graph.problems.layout import span_of
 from sdpa_graph.problems.lowered import Lowered
 from sdpa_graph.problems.operand import Operand
 from sdpa_graph.problems.overlap import Footprint, overlap
@@ -85,7 +84,7 @@ class Executable:
         for index, operand in enumerate((*lowered.inputs, *lowered.outputs)):
             uid, itemsize = operand.uid, operand.itemsize
             alignment = 1 if operand.by_value else max(alignments.get(uid, 1), itemsize)
-            size = 0 if operand.ragged_offset else span_of(operand.dim, operand.stride) * itemsize
+            size = 0 if operand.ragged_offset else operand.span * itemsize
             self._slots[uid] = _Slot(index, operand, lowered.labels[uid], index >= len(lowered.inputs), alignment, size)
         whole = Operand(WORKSPACE, DataType.UINT8, (workspace_bytes,), (1,))
         self._workspace = _Slot(len(self._slots), whole, "the workspace", True, WORKSPACE_ALIGNMENT, workspace_bytes)
@@ -132,13 +131,18 @@ class Executable:
     def _verify(self, addresses: tuple[Any, ...]) -> None:
         """The checks that depend on the addresses alone, which are therefore made once for each set of them."""
         slots = [*self._slots.values(), self._workspace] if self._workspace.size else list(self._slots.values())
+        self._check_each(slots, addresses)
+        self._check_apart(slots, addresses)
+        if len(self._verified) >= _REMEMBERED_PACKS:
+            self._verified.clear()
+        self._verified.add(addresses)
+
+    def _check_each(self, slots: Sequence[_Slot], addresses: tuple[Any, ...]) -> None:
         for slot in slots:
             address = addresses[slot.index]
             if address is None:
-                need = (
-                    f"needs {slot.size} bytes, but is None" if slot is self._workspace else "is missing from the pack"
-                )
-                raise slot.fail(need)
+                is_workspace = slot is self._workspace
+                raise slot.fail(f"needs {slot.size} bytes, but is None" if is_workspace else "is missing from the pack")
             if not (0 if slot.operand.ragged_offset else 1) <= address < 2**64:  # an empty batch may have no memory
                 raise slot.fail(f"is given the address {address}")
             if address % slot.alignment:
@@ -146,7 +150,9 @@ class Executable:
                 raise slot.fail(
                     f"is at {address:#x}, but this plan needs it aligned to {slot.alignment} bytes{way_out}"
                 )
-        nearby: list[_Slot] = []
+
+    def _check_apart(self, slots: Sequence[_Slot], addresses: tuple[int, ...]) -> None:
+        nearby: list[_Slot] = []  # those that start no later than the slot, and reach it
         for slot in sorted(slots, key=lambda slot: addresses[slot.index]):
             start = addresses[slot.index]
             nearby = [other for other in nearby if addresses[other.index] + (other.size or 1) > start]
@@ -155,9 +161,6 @@ class Executable:
                     output, victim = (slot, other) if slot.written else (other, slot)
                     raise output.fail(f"is written, but its buffer overlaps that of {victim.label}")
             nearby.append(slot)
-        if len(self._verified) >= _REMEMBERED_PACKS:
-            self._verified.clear()
-        self._verified.add(addresses)
 
     def _collide(self, first: _Slot, second: _Slot, addresses: tuple[int, ...]) -> bool:
         a, b, distance = first.operand, second.operand, addresses[second.index] - addresses[first.index]

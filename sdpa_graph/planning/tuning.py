@@ -33,6 +33,13 @@ def _bucket(size: int) -> int:
     return (size - 1).bit_length()
 
 
+def _exact_part(record: Any) -> Any:
+    """What must be equal, not only alike."""
+    if isinstance(record, Attention):
+        return record.dim_qk, record.dim_v
+    return isinstance(record, Matmul) and record.dtype
+
+
 def _class_of(value: Any) -> Any:
     """What speed depends on: types, features, axis orders and rough sizes, but no UID and no float."""
     if isinstance(value, Operand):
@@ -44,10 +51,8 @@ def _class_of(value: Any) -> Any:
         return [_class_of(item) for item in value]
     if dataclasses.is_dataclass(value):
         fields = {name: getattr(value, name) for name in value.__match_args__}  # type: ignore[union-attr]
-        exact = (
-            (value.dim_qk, value.dim_v) if isinstance(value, Attention) else isinstance(value, Matmul) and value.dtype
-        )
-        return type(value).__name__, exact, {name: _class_of(x) for name, x in fields.items() if x is not None}
+        classes = {name: _class_of(x) for name, x in fields.items() if x is not None}
+        return type(value).__name__, _exact_part(value), classes
     if type(value) is int:
         return _bucket(value)
     return None if isinstance(value, float) else value
@@ -61,7 +66,7 @@ def _readable_folder(setting: str | None, second: int) -> Path | None:
 
 
 def _path(folder: Path, problem: Problem, target: Target) -> Path:
-    chip = target.kind, target.arch and target.arch.name, target.multiprocessors
+    chip = target.kind, target.chip, target.multiprocessors
     rivals = [engine.name for engine in allowed_engines()]
     return folder / f"{xxhash.xxh3_128_hexdigest(repr((chip, rivals, _class_of(problem))).encode())}.json"
 

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from operator import index, mul
+from typing import TYPE_CHECKING
 
 from sdpa_graph.limits import MAX_DIM, MAX_INT64
-from sdpa_graph.problems.operand import Operand
+
+if TYPE_CHECKING:
+    from sdpa_graph.problems.operand import Operand
 
 Extents = tuple[int, ...]
 
@@ -38,7 +41,7 @@ def dense_strides(dim: Sequence[int], order: Sequence[int] | None = None) -> Ext
     return tuple(strides)
 
 
-def strides_like(model: Operand, dim: Extents) -> Extents:
+def strides_like(model: "Operand", dim: Extents) -> Extents:
     """Dense strides in the model's axis order. An axis whose stride says nothing of the order stays in its place."""
     telling = [axis for axis, n in enumerate(model.dim) if n > 1 and model.stride[axis]]
     if model.ragged_offset and 0 in telling:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from sdpa_graph.problems.dtypes import ITEMSIZE, DataType
+from sdpa_graph.problems.layout import span_of
+
+DEFAULT_ALIGNMENT = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +16,7 @@ class Operand:
     stride: tuple[int, ...]  # in elements; that of a size-1 dim means nothing
     ragged_offset: "Operand | None" = None  # entry b replaces b * stride[0]
     by_value: bool = False  # one element, read from host memory on each call
-    alignment: int = 16  # bytes that the address, and each ragged sequence's, is promised to be a multiple of
+    alignment: int = DEFAULT_ALIGNMENT  # promised of the address, and of each ragged sequence's, in bytes
 
     @property
     def itemsize(self) -> int:
@@ -22,7 +25,7 @@ class Operand:
     @property
     def span(self) -> int:
         """Elements from the first to the last, inclusive, if the tensor is not ragged."""
-        return 1 + sum((n - 1) * step for n, step in zip(self.dim, self.stride, strict=True))
+        return span_of(self.dim, self.stride)
 
 
 # A number known when the graph is declared, or a one-element tensor on the host or the device.

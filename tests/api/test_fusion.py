@@ -22,9 +22,8 @@ def steps(declare):
         zip("abe", (p.a_prologue, p.b_prologue, p.epilogue), strict=True) if isinstance(p, Matmul) else None
         for p in lowered.problems
     ]
-    return " ".join("M" + "".join(n for n, used in part if used) if part else "P" for part in parts), len(
-        lowered.virtuals
-    )
+    short = ["M" + "".join(n for n, used in part if used) if part else "P" for part in parts]
+    return " ".join(short), len(lowered.virtuals)
 
 
 @pytest.mark.parametrize(
