@@ -30,6 +30,9 @@ class DataType(enum.IntEnum):
     FP4_E2M1 = 17
     INT4 = 18
 
+    def __str__(self) -> str:
+        return f"data_type.{self.name}"
+
 
 NUMPY: dict[DataType, np.dtype[Any]] = {
     DataType.FLOAT: np.dtype(np.float32),
