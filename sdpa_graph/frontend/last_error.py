@@ -11,7 +11,7 @@ _last = threading.local()
 
 
 def get_last_error_string() -> str:
-    """The message of the last error that building, executing or a handle raised on this thread."""
+    """This thread's last error from building, executing, or making or destroying a handle."""
     return str(getattr(_last, "message", ""))
 
 
