@@ -1,19 +1,16 @@
-"""What the public calls share: checks with torch's exception types, autocast, dropout's seed and empty tensors."""
+"""The checks and casts that the public calls share, with torch's exception types."""
 
-import math
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from sdpa_graph.attention_graphs import Options
-from sdpa_graph.torch.execution import Inputs
-from sdpa_graph.torch.operators import attention
 
 NO_WINDOW = (-1, -1)
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def check_tensor(name: str, x: Any, query: Tensor) -> None:
@@ -45,6 +42,13 @@ def factors(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, 
     return query, key, value
 
 
+def check_four_dims(q: torch.Size, k: torch.Size, v: torch.Size, error: type[Exception]) -> None:
+    """For the calls that broadcast nothing."""
+    if not len(q) == len(k) == len(v) == 4 or not q[0] == k[0] == v[0] or q[3] != k[3] or k[2] != v[2]:
+        rule = "(B, Hq, Sq, D), (B, Hk, Skv, D) and (B, Hv, Skv, Dv)"
+        raise error(f"query, key and value are {list(q)}, {list(k)} and {list(v)}, but must be {rule}")
+
+
 def check_heads(heads: int, key_heads: int, value_heads: int) -> None:
     if heads and (not key_heads or not value_heads or heads % key_heads or heads % value_heads):
         raise RuntimeError(f"the key's {key_heads} heads and the value's {value_heads} must divide the query's {heads}")
@@ -70,7 +74,7 @@ def _number(name: str, x: Any) -> float:
 
 def check_flag(name: str, x: Any) -> None:
     if x is not True and x is not False:
-        raise TypeError(f"{name} must be a bool, not {type(x).__name__}")
+        raise TypeError(f"{name} must be a bool, not {type(x)}")  # NumPy's is named bool too
 
 
 def options(
@@ -84,8 +88,8 @@ def options(
         raise RuntimeError(f"dropout_p is {dropout}, but must be from 0 to 1")
     if type(softcap) is not float:
         softcap = _number("softcap", softcap)
-    if not 0 <= softcap < math.inf:
-        raise ValueError(f"softcap is {softcap}, but must be positive and finite, or 0 for none")
+    if not 0 <= softcap <= _LARGEST:
+        raise ValueError(f"softcap is {softcap}, but must be positive and finite in float32, or 0 for none")
     if window is not NO_WINDOW:
         if not isinstance(window, tuple | list) or len(window) != 2 or not all(isinstance(n, int) for n in window):
             raise TypeError(f"window_size must be two ints, the keys seen before and after a query's own, not {window}")
@@ -96,38 +100,10 @@ def options(
     return Options(scale, window[0], 0 if causal else window[1], bottom_right, alibi, softcap, dropout)
 
 
-def attend(x: Inputs, options: Options, with_lse: bool) -> tuple[Tensor, Any]:
-    """Takes shapes that agree, the sinks as they were given, and no seed."""
-    query, key, value = x[:3]
-    if x.sinks is not None:
-        check_tensor("sinks", x.sinks, query)
-        if not x.sinks.is_floating_point() or x.sinks.shape != query.shape[1:2]:
-            given = f"{x.sinks.dtype} {list(x.sinks.shape)}"
-            raise RuntimeError(f"sinks is {given}, but must hold a float for each of the {query.shape[1]} heads")
-        x = x._replace(sinks=x.sinks.float())
-    if options.dropout == 1:
-        output, lse = attend(x, options._replace(dropout=0.0), with_lse)
-        return output * 0, lse
-    if options.dropout:
-        x = x._replace(seed=torch.randint(2**62, (1,), device=query.device))
-    if key.numel() and value.numel():
-        return attention(x, options, with_lse)
-    output, lse = attention(_without_empty_dims(x), options, with_lse)
-    return output[..., : value.shape[3]], lse
-
-
-def _without_empty_dims(x: Inputs) -> Inputs:
-    """A graph has no dim of 0, so a missing feature becomes a zero, and a missing key a hidden one."""
-    query, key, value = (t if t.shape[3] else pad(t, (0, 1)) for t in x[:3])
-    x = x._replace(query=query, key=key, value=value)
-    if key.shape[2] or x.pages is not None:
-        return x
-    if x.query_lengths is None:
-        x = x._replace(query_lengths=full_lengths(len(query), query.shape[2], query))
-    assert x.query_lengths is not None
-    return x._replace(
-        key=pad(key, (0, 0, 0, 1)),
-        value=pad(value, (0, 0, 0, 1)),
-        mask=x.mask if x.mask is None or x.mask.shape[3] else pad(x.mask, (0, 1)),
-        key_lengths=torch.zeros_like(x.query_lengths),
-    )
+def sinks_of(sinks: Tensor, query: Tensor) -> Tensor:
+    """As float32, for a query of (B, H, S, D)."""
+    check_tensor("sinks", sinks, query)
+    if not sinks.is_floating_point() or sinks.shape != query.shape[1:2]:
+        given = f"{sinks.dtype} {list(sinks.shape)}"
+        raise RuntimeError(f"sinks is {given}, but must hold a float for each of the {query.shape[1]} heads")
+    return sinks.float()

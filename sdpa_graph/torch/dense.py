@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_graph.attention_graphs import Options
 from sdpa_graph.torch import arguments, bare
 from sdpa_graph.torch.arguments import NO_WINDOW
+from sdpa_graph.torch.attend import attend
 from sdpa_graph.torch.execution import Inputs
 
 
@@ -47,11 +49,11 @@ def scaled_dot_product_attention(
     arguments.check_flag("enable_gqa", enable_gqa)
     q, k, v = query.shape, key.shape, value.shape
     four_dims = len(q) == len(k) == len(v) == 4
-    if attn_mask is not None:
-        if is_causal and not four_dims:  # as in torch, whose fused kernels alone take both
+    if attn_mask is not None and is_causal:
+        if _is_causal_bias(attn_mask):
+            raise ValueError("a CausalBias is causal already, so is_causal must be False")
+        if not four_dims:  # as in torch, whose fused kernels alone take both
             raise RuntimeError("attn_mask and is_causal go together only if query, key and value have four dims")
-        if variant := _causal_variant(attn_mask):
-            attn_mask, is_causal, bottom_right = None, True, variant == "LOWER_RIGHT"
     options = arguments.options(scale, is_causal, window_size, bottom_right, alibi, softcap, dropout_p)
 
     regular = four_dims and q[0] == k[0] == v[0] and (enable_gqa or q[1] == k[1] == v[1])
@@ -66,6 +68,8 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"query, key and value are {list(q)}, {list(k)} and {list(v)}, but {rule}")
     if enable_gqa:
         arguments.check_heads(q[-3], k[-3], v[-3])
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        attn_mask, options = None, _with_causal_bias(options, attn_mask, q[-2], k[-2])
     alone = attn_mask is None and sinks is None and query_lengths is None and key_lengths is None
     if alone and regular and not (options.dropout or return_lse) and bare.can_run(query, key, value):
         return bare.attention(query, key, value, options)
@@ -76,16 +80,25 @@ def scaled_dot_product_attention(
         key_lengths = _lengths("key_lengths", key_lengths, outer, key)
 
     inputs = Inputs(query, key, value, attn_mask, sinks, None, query_lengths, key_lengths)
-    output, lse = arguments.attend(inputs, options, return_lse)
+    output, lse = attend(inputs, options, return_lse)
     if not regular:
         output = output.reshape(*outer, q[-2], v[-1])
         lse = lse.reshape(*outer, q[-2]) if return_lse else None
     return (output, lse) if return_lse else output
 
 
-def _causal_variant(mask: Any) -> str | None:
+def _is_causal_bias(mask: Any) -> bool:
     """A `torch.nn.attention.bias.CausalBias` has no elements. That module is slow to import."""
-    return str(mask.variant.name) if type(mask).__name__ == "CausalBias" else None
+    return type(mask).__name__ == "CausalBias"
+
+
+def _with_causal_bias(options: Options, bias: Any, queries: int, keys: int) -> Options:
+    lower_right = bias.variant.name == "LOWER_RIGHT"
+    if lower_right and (bias.seq_len_q != queries or bias.seq_len_kv != keys):
+        raise RuntimeError(f"attn_mask is for {bias.seq_len_q} by {bias.seq_len_kv} scores, not {queries} by {keys}")
+    if options.bottom_right and not lower_right:
+        raise ValueError("attn_mask is aligned to the upper left, so bottom_right must be False")
+    return options._replace(after=0, bottom_right=lower_right)
 
 
 def _outer_dims(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sdpa_graph.attention_graphs import Options
 from sdpa_graph.torch import arguments, operators
+from sdpa_graph.torch.attend import attend
 from sdpa_graph.torch.execution import Inputs
 
 __all__ = ["gather", "ring_attention", "shard"]
@@ -58,9 +59,8 @@ def ring_attention(
     query, key, value = arguments.factors(query, key, value)
     arguments.check_flag("is_causal", is_causal)
     q, k, v = query.shape, key.shape, value.shape
+    arguments.check_four_dims(q, k, v, RuntimeError)
     given = f"query, key and value are {list(q)}, {list(k)} and {list(v)}"
-    if not len(q) == len(k) == len(v) == 4 or not q[0] == k[0] == v[0] or q[3] != k[3] or k[2] != v[2]:
-        raise RuntimeError(f"{given}, but must be (B, Hq, Sq, D), (B, Hk, Skv, D) and (B, Hv, Skv, Dv)")
     if not (enable_gqa or q[1] == k[1] == v[1]):
         raise RuntimeError(f"{given}; for fewer key and value heads, set enable_gqa")
     arguments.check_heads(q[1], k[1], v[1])
@@ -68,7 +68,7 @@ def ring_attention(
         raise RuntimeError(f"{given}, but causal shards need the same even number of tokens, as shard() gives")
     options = arguments.options(scale, is_causal, arguments.NO_WINDOW, False, False, softcap, 0.0)
     if _place(group)[1] == 1 or not (query.numel() and value.numel()):
-        return arguments.attend(Inputs(query, key, value), options, with_lse=False)[0]
+        return attend(Inputs(query, key, value), options, with_lse=False)[0]
     return _RingAttention.apply(query, key, value, options, group)  # type: ignore[no-any-return, no-untyped-call]
 
 

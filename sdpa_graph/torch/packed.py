@@ -1,11 +1,13 @@
 """Packed sequences and paged caches, with FlashAttention's layouts and arguments."""
 
+from numbers import Integral
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from sdpa_graph.torch import arguments
 from sdpa_graph.torch.arguments import NO_WINDOW
+from sdpa_graph.torch.attend import attend
 from sdpa_graph.torch.execution import Inputs
 
 
@@ -41,8 +43,6 @@ def varlen_attention(
     key_starts, key_lengths = query_starts, query_lengths
     if cu_seqlens_k is not cu_seqlens_q or k.shape[0] != q.shape[0]:
         key_starts, key_lengths = _sequences("cu_seqlens_k", cu_seqlens_k, shape, k)
-    if max_seqlen_q < 0 or max_seqlen_k < 0:
-        raise ValueError(f"max_seqlen_q is {max_seqlen_q} and max_seqlen_k {max_seqlen_k}, but neither may be negative")
     inputs = Inputs(
         q.transpose(0, 1).unsqueeze(0),
         k.transpose(0, 1).unsqueeze(0),
@@ -52,10 +52,10 @@ def varlen_attention(
         key_lengths=key_lengths,
         query_starts=query_starts,
         key_starts=key_starts,
-        longest_query=_longest(max_seqlen_q, q),
-        longest_key=_longest(max_seqlen_k, k),
+        longest_query=_longest("max_seqlen_q", max_seqlen_q, q),
+        longest_key=_longest("max_seqlen_k", max_seqlen_k, k),
     )
-    output, lse = arguments.attend(inputs, options, return_lse)
+    output, lse = attend(inputs, options, return_lse)
     output = output.squeeze(0).transpose(0, 1)
     return (output, lse.squeeze(0)) if return_lse else output
 
@@ -97,7 +97,7 @@ def paged_attention(
     if not (width and k_cache.shape[0] and k_cache.shape[1]):  # there is no key, and a graph cannot have no pages
         key, value = (x.new_empty(batch, x.shape[2], 0, x.shape[3]) for x in (k_cache, v_cache))
         inputs = inputs._replace(key=key, value=value, pages=None)
-    output, lse = arguments.attend(inputs, options, return_lse)
+    output, lse = attend(inputs, options, return_lse)
     return (output.transpose(1, 2), lse) if return_lse else output.transpose(1, 2)
 
 
@@ -116,5 +116,11 @@ def _sequences(name: str, bounds: Tensor, shape: tuple[int], x: Tensor) -> tuple
     return bounds.long(), bounds.diff()
 
 
-def _longest(bound: int, x: Tensor) -> int:
-    return max(min(int(bound) if isinstance(bound, Tensor) else bound, x.shape[0]), 1)
+def _longest(name: str, bound: Any, x: Tensor) -> int:
+    if isinstance(bound, Tensor):
+        bound = int(bound)
+    if not isinstance(bound, int | Integral | SymInt):
+        raise TypeError(f"{name} must be an int, not {type(bound).__name__}")
+    if bound < 0:
+        raise ValueError(f"{name} is {bound}, but may not be negative")
+    return max(min(bound, x.shape[0]), 1)  # type: ignore[return-value]

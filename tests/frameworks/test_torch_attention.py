@@ -11,7 +11,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from plain_torch import TOLERANCES, assert_agree, assert_close, plain_attention, randn  # noqa: E402
-from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.nn.attention import SDPBackend, bias, sdpa_kernel  # noqa: E402
 
 from sdpa_graph.torch import scaled_dot_product_attention as ours  # noqa: E402
 
@@ -121,8 +121,6 @@ def test_a_row_with_no_key_gives_zeros_as_in_torch(device):
 
 @pytest.mark.parametrize("name", ["causal_lower_right", "causal_upper_left"])
 def test_torchs_causal_biases(device, name):
-    from torch.nn.attention import bias
-
     mask = getattr(bias, name)(5, 12)
     tensors = randn(device, (1, 2, 5, 64), (1, 2, 12, 64), (1, 2, 12, 64))
     assert_agree(partial(ours, attn_mask=mask), partial(theirs, attn_mask=mask), *tensors)
@@ -178,6 +176,8 @@ REJECTED = {
     "mask_of_integers": {"attn_mask": torch.zeros(5, 5).long()},
     "mask_of_another_float": {"attn_mask": torch.zeros(5, 5).half()},
     "mask_and_causal": {"query": X[0], "key": X[0], "value": X[0], "attn_mask": torch.zeros(5, 5), "is_causal": True},
+    "causal_bias_and_causal": {"attn_mask": bias.causal_lower_right(5, 5), "is_causal": True},
+    "causal_bias_of_other_lengths": {"attn_mask": bias.causal_lower_right(4, 5)},
     "dropout_above_one": {"dropout_p": 1.5},
     "dropout_none": {"dropout_p": None},
     "causal_int": {"is_causal": 1},
@@ -190,7 +190,7 @@ REJECTED = {
 def test_what_torch_rejects_raises_the_same_type(name):
     errors = []
     for function in (theirs, ours):
-        with sdpa_kernel(SDPBackend.MATH), pytest.raises((TypeError, RuntimeError, IndexError)) as caught:
+        with sdpa_kernel(SDPBackend.MATH), pytest.raises((TypeError, ValueError, RuntimeError, IndexError)) as caught:
             function(**{"query": X, "key": X, "value": X} | REJECTED[name])
         errors.append(caught.type)
     assert errors[0] is errors[1]
@@ -204,6 +204,8 @@ def test_what_torch_rejects_raises_the_same_type(name):
         ({"window_size": 3}, TypeError, "two ints"),
         ({"window_size": (-2, 0)}, ValueError, "at least 0"),
         ({"softcap": -1}, ValueError, "positive"),
+        ({"softcap": 1e39}, ValueError, "finite in float32"),
+        ({"attn_mask": bias.causal_upper_left(5, 5), "bottom_right": True}, ValueError, "upper left"),
         ({"alibi": torch.ones(4)}, TypeError, "slopes"),
         ({"sinks": torch.zeros(3)}, RuntimeError, "4 heads"),
         ({"key_lengths": torch.ones(2)}, RuntimeError, "int32 or int64"),

@@ -89,6 +89,9 @@ def test_bad_packed_and_paged_calls():
         varlen_attention(x[None], x, x, bounds, bounds, 4, 4)
     with pytest.raises(ValueError, match="from 0 to 3"):
         varlen_attention(x, x, x, bounds, bounds, 3, 4)
+    for longest, error in ((4.0, TypeError), (None, TypeError), (-1, ValueError)):
+        with pytest.raises(error, match="max_seqlen_k"):
+            varlen_attention(x, x, x, bounds, bounds, 4, longest)
     pool, lengths, table = x[None].requires_grad_(), torch.tensor([4]), torch.tensor([[0]])
     with pytest.raises(RuntimeError, match="block_table"):
         paged_attention(pool, pool, pool, lengths, table[0])
@@ -140,6 +143,9 @@ def test_cudnns_operator_with_ragged_offsets(device, with_lengths):
         ({"enable_gqa": False}, ValueError),
         ({"diagonal_alignment": 2}, ValueError),
         ({"left_bound": 0}, RuntimeError),
+        ({"left_bound": 2.5}, TypeError),
+        ({"seq_len_q": [5]}, TypeError),
+        ({"cumulative_seq_len_kv": [0, 80]}, TypeError),
         ({"cumulative_seq_len_q": column([0, 160], "cpu")}, ValueError),
     ],
 )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.torch import arguments
+from sdpa_graph.torch.attend import attend
 from sdpa_graph.torch.execution import Inputs
 
 
@@ -34,14 +35,14 @@ def scaled_dot_product_attention(
         raise NotImplementedError("this operator has no mask or dropout; sdpa_graph.torch's has both")
     query, key, value = arguments.factors(query, key, value)
     q, k, v = query.shape, key.shape, value.shape
-    if not len(q) == len(k) == len(v) == 4 or not q[0] == k[0] == v[0] or q[3] != k[3] or k[2] != v[2]:
-        rule = "(B, Hq, Sq, D), (B, Hk, Skv, D) and (B, Hv, Skv, Dv)"
-        raise ValueError(f"query, key and value are {list(q)}, {list(k)} and {list(v)}, but must be {rule}")
+    arguments.check_four_dims(q, k, v, ValueError)
     if q[1] != k[1] and not enable_gqa:
         raise ValueError(f"the query has {q[1]} heads and the key {k[1]}; set enable_gqa=True")
     arguments.check_heads(q[1], k[1], v[1])
     if int(diagonal_alignment) not in (0, 1):
         raise ValueError(f"diagonal_alignment is {diagonal_alignment}, but must be 0 (top left) or 1 (bottom right)")
+    if not (isinstance(left_bound, int) and isinstance(right_bound, int)):
+        raise TypeError(f"left_bound is {left_bound!r} and right_bound {right_bound!r}, but each must be an int")
     if left_bound == 0:
         raise RuntimeError("left_bound counts the query's own key, so it must be at least 1, or -1 for no bound")
     window = max(left_bound - 1, -1), 0 if is_causal and right_bound < 0 else max(right_bound, -1)
@@ -53,7 +54,7 @@ def scaled_dot_product_attention(
         (key, value), key_starts, key_lengths = _side("kv", (key, value), seq_len_kv, cumulative_seq_len_kv)
         sequences = query_lengths, key_lengths, query_starts, key_starts
         x = Inputs(query, key, value, None, None, None, *sequences, None, max(q[2], 1), max(k[2], 1))
-    output, _ = arguments.attend(x, options, with_lse=False)
+    output, _ = attend(x, options, with_lse=False)
     if cumulative_seq_len_q is None:
         return output
     return output.transpose(1, 2).reshape(q[0], q[2], q[1], v[3]).transpose(1, 2)
@@ -66,11 +67,13 @@ def _side(
     first = tensors[0]
     batch, heads, tokens, features = first.shape
     if lengths is not None:
+        arguments.check_tensor(f"seq_len_{side}", lengths, first)
         lengths = arguments.integers(f"seq_len_{side}", lengths.flatten(), (batch,), first)
     if offsets is None:
         return tensors, None, arguments.full_lengths(batch, tokens, first) if lengths is None else lengths
 
     name, total = f"cumulative_seq_len_{side}", batch * tokens
+    arguments.check_tensor(name, offsets, first)
     arguments.integers(name, offsets.flatten(), (batch + 1,), first)
     if not all(x.transpose(1, 2).is_contiguous() and x.shape[1] * x.shape[3] == heads * features for x in tensors):
         raise ValueError(f"{name} needs tensors that are stored densely as (B, S, H, D), with the same H·D")
