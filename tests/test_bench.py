@@ -269,26 +269,14 @@ def test_drawn_combinations_are_valid(bench):
         assert code == 0 and out.endswith("valid:y\n"), (*drawn_flags(seed), err)
 
 
+@pytest.mark.parametrize("flags", ["-prec=fp8bf16 -mask=t -p_drop=0.9", "-prec=fp8 -init=3 -s_k=1"])
+def test_a_right_result_at_the_end_of_fp8s_range_is_valid(bench, flags):
+    code, out, err = bench(flags)
+    assert code == 0 and out.endswith("valid:y\n"), err
+
+
 ODD_VALUES = [
-    *(
-        "",
-        "0",
-        "1",
-        "-1",
-        "2",
-        "3",
-        "128",
-        "0.5",
-        "-0.5",
-        "1e30",
-        "1e999",
-        "nan",
-        "t",
-        "b",
-        "e",
-        "a:1",
-        "fp8",
-    ),
+    *("", "0", "1", "-1", "2", "3", "128", "0.5", "-0.5", "1e30", "1e999", "nan", "t", "b", "e", "a:1", "fp8"),
     *("é", "\n", "1\n2", "٣", " 1", "1_0"),
     *("99999999999999999999999", "1073741824", "18446744073709551615", "1,2", "1,", ",", "0,0", "-1,-1"),
     *("t:", "t:1,2,3,4", "t:1,2,-3", "b:1073741824,1073741824,1073741824", "g:0,0", "g:-5,3", "xt:1", "e:", "=", "--"),

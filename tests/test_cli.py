@@ -58,6 +58,7 @@ def test_compile_writes_the_binaries_and_shows_what_they_use(chip, suffix, tmp_p
     [
         ("compile --arch gfx803 --out x", "gfx803"),
         ("compile --arch gfx942", "--out"),
+        ("compile --arch gfx942 --out x --head-dim 64 0", "--head-dim"),
         ("info now", "now"),
         ("nope", "usage"),
     ],

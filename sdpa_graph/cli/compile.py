@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if min(options.head_dim) < 1:
+        raise ValueError(f"--head-dim has {min(options.head_dim)}, but each must be at least 1")
     arch = architecture_of(options.arch)
     compiler, properties = gpu_compiler(arch), sdpa_graph.create_device_properties(arch.name)
     options.out.mkdir(parents=True, exist_ok=True)

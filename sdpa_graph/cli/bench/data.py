@@ -10,8 +10,8 @@ from sdpa_graph.cli.bench.case import Case
 from sdpa_graph.cli.bench.layouts import Array
 
 UNIT_NORMAL = "unit normal"  # the suites' `init`: what a layer sees, and so what power and clocks follow
-FP8_MOST = 448.0
-FP8_SCALE_P, FP8_SCALE_O = 256.0, 16.0
+FP8_SCALE_O = 16.0
+_E4M3_MOST = 448.0
 
 # Values repeat after this many, because drawing gigabytes would take longer than all the rest. It is a prime, so
 # repeats never line up with rows or heads.
@@ -34,7 +34,7 @@ def values(case: Case, name: str, dtype: np.dtype[Any], size: int) -> Array:
         case "ni":
             block = np.rint(random.normal(0, math.sqrt(3), count))
         case "3":
-            block = random.uniform(-FP8_MOST, FP8_MOST, count)
+            block = random.uniform(-_E4M3_MOST, _E4M3_MOST, count)
         case _:
             block = random.standard_normal(count)
     bits = block.astype(dtype).view(f"u{dtype.itemsize}")
@@ -43,7 +43,12 @@ def values(case: Case, name: str, dtype: np.dtype[Any], size: int) -> Array:
 
 def descale(case: Case) -> float:
     """What a stored 1 of Q, K and V stands for. With scales, CK makes the whole range of fp8 stand for ±3."""
-    return 3 / FP8_MOST if case.scaled_fp8 else 1.0
+    return 3 / _E4M3_MOST if case.scaled_fp8 else 1.0
+
+
+def scale_p(case: Case) -> float:
+    """The largest power of two by which fp8 can store a weight of 1, after dropout has scaled it up."""
+    return math.ldexp(1, math.floor(math.log2(_E4M3_MOST * (1 - case.dropout))))
 
 
 def sinks(case: Case) -> Array:

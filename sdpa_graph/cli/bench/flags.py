@@ -37,6 +37,11 @@ class Mask:
     right: int | None = None
     kept: int = 0
 
+    @property
+    def spares_keys(self) -> bool:
+        """Whether the left edge has exceptions, which a band cannot express."""
+        return self.kept > 0 and self.left is not None
+
     def shift(self, queries: int, keys: int) -> int:
         return keys - queries if self.form == "b" else 0
 

@@ -33,13 +33,8 @@ class BenchGraph:
     def __init__(
         self, library: Any, own_handle: int | None, handle: int | None, case: Case, layouts: Mapping[str, Layout]
     ) -> None:
-        self._library, self._own_handle, self._handle, self._case, self._layouts = (
-            library,
-            own_handle,
-            handle,
-            case,
-            layouts,
-        )
+        self._library, self._own_handle, self._handle = library, own_handle, handle
+        self._case, self._layouts = case, layouts
         fp32 = library.data_type.FLOAT
         self.graph = library.pygraph(
             io_data_type=self._type(case.dtype), intermediate_data_type=fp32, compute_data_type=fp32, handle=own_handle
@@ -128,7 +123,7 @@ class BenchGraph:
             options["sink_token"] = self._array(data.sinks(case))
         if case.dropout:
             options["dropout"] = self._dropout()
-        if case.soft_cap or (mask.kept and mask.left is not None):
+        if case.soft_cap or mask.spares_keys:
             options["score_mod"] = self._score_mod()
         return options
 
@@ -138,11 +133,11 @@ class BenchGraph:
         return case.dropout, *(self._column([x], np.int64, by_value=not case.dropout_state_on_device) for x in state)
 
     def _score_mod(self) -> Any:
-        """Soft-capping, and the left edge of a window that spares the first keys, which a band cannot express."""
+        """Soft-capping, and the left edge of a window that spares the first keys."""
         case, mask = self._case, self._case.mask
         cap = self._column([case.soft_cap], np.float32, by_value=True) if case.soft_cap else None
-        windowed = mask.kept and mask.left is not None
-        if mask.kept and mask.left is not None:
+        if mask.spares_keys:
+            assert mask.left is not None
             edges = [mask.shift(*lengths) - mask.left for lengths in zip(case.q.lengths, case.kv.lengths, strict=True)]
             edge, kept = self._column(edges, np.int64), self._column([mask.kept], np.int32, by_value=True)
             masked = self._column([-math.inf], np.float32, by_value=True)
@@ -150,7 +145,7 @@ class BenchGraph:
         def score_mod(graph: Any, score: Any) -> Any:
             if cap is not None:
                 score = graph.mul(a=graph.tanh(input=graph.div(a=score, b=cap)), b=cap)
-            if not windowed:
+            if not mask.spares_keys:
                 return score
             query, key = (graph.gen_index(input=score, axis=axis) for axis in (2, 3))
             visible = graph.logical_or(graph.cmp_gt(graph.sub(key, query), edge), graph.cmp_lt(key, kept))
@@ -164,7 +159,8 @@ class BenchGraph:
             "diagonal_band_right_bound": "right_bound",
             "score_mod": "fn",
         }
-        factors = (*[data.descale(self._case)] * 3, 1 / data.FP8_SCALE_P, data.FP8_SCALE_P, data.FP8_SCALE_O)
+        descale, scale_p = data.descale(self._case), data.scale_p(self._case)
+        factors = (descale, descale, descale, 1 / scale_p, scale_p, data.FP8_SCALE_O)
         scales = [self._column([factor], np.float32) for factor in factors]
         o, stats, *amaxes = self.graph.sdpa_fp8(q, k, v, *scales, **{renamed.get(x, x): y for x, y in options.items()})
         for amax in amaxes:

@@ -52,9 +52,9 @@ def _tokens(case: Case, side: Side, dtype: Any, order: str, heads: int, features
     """A ragged batch is stored as one long sequence, as in CK."""
     if not case.ragged:
         return dense(dtype, order, case.batch, heads, side.rows[0], features)
-    whole, longest = dense(dtype, order, 1, heads, sum(side.rows), features), max(1, *side.lengths)
+    whole = dense(dtype, order, 1, heads, sum(side.rows), features)
     offsets = tuple(start * whole.stride[2] for start in itertools.accumulate(side.rows, initial=0))
-    return replace(whole, dim=(case.batch, heads, longest, features), offsets=offsets)
+    return replace(whole, dim=(case.batch, heads, extent(case, side), features), offsets=offsets)
 
 
 def _pool(case: Case, order: str, features: int) -> Layout:

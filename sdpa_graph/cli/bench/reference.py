@@ -163,8 +163,9 @@ class Reference:
         tolerance = _FORWARD_TOLERANCES.get(case.precision, _FP8_TOLERANCE)
         o, allowance = self._product(weights, head.v, tolerance)
         if case.fp8:
-            rounded = float(_finfo(case.output_dtype).eps) / 2 * np.abs(o)
-            o, allowance = o * data.FP8_SCALE_O, (allowance + rounded) * data.FP8_SCALE_O
+            stored = _finfo(case.output_dtype)
+            o = np.clip(o * data.FP8_SCALE_O, float(stored.min), float(stored.max))  # fp8 saturates
+            allowance = allowance * data.FP8_SCALE_O + float(stored.eps) / 2 * np.abs(o)
         yield "o", o, allowance
         if case.stats:
             yield "stats", stats, tolerance * (1 + np.abs(np.nan_to_num(stats, neginf=0)))

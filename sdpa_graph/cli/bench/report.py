@@ -100,9 +100,8 @@ def _summary(sweep: Sweep) -> Table:
     rows = []
     for suite in dict.fromkeys(row.suite for row in sweep.rows):
         for peer in sweep.peers:
-            if ratios := [
-                ratio for row in sweep.rows if row.suite == suite and (ratio := row.speedup(peer)) is not None
-            ]:
+            speedups = (row.speedup(peer) for row in sweep.rows if row.suite == suite)
+            if ratios := [ratio for ratio in speedups if ratio is not None]:
                 geomean = math.prod(ratios) ** (1 / len(ratios))
                 rows.append([suite, peer, str(len(ratios)), *map(_ratio, (geomean, min(ratios), max(ratios)))])
     return Table(["suite", "speed-up over", "cases", "geomean", "worst", "best"], rows, text_columns=2)
@@ -113,18 +112,7 @@ def _write_csv(sweep: Sweep, path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(("suite", "group", "case", "command", "library", "ms", "tflops", "gbytes", "error", "note"))
         for row in sweep.rows:
+            case = row.suite, row.panel, row.label, row.command
             for library, timing in row.timings.items():
                 rates = (row.flop / 1e9 / timing.ms, row.bytes / 1e6 / timing.ms) if timing.ms else (None, None)
-                writer.writerow(
-                    (
-                        row.suite,
-                        row.panel,
-                        row.label,
-                        row.command,
-                        library,
-                        timing.ms,
-                        *rates,
-                        timing.error,
-                        timing.note,
-                    )
-                )
+                writer.writerow((*case, library, timing.ms, *rates, timing.error, timing.note))

@@ -116,9 +116,9 @@ def _enter(peer: Peer, workload: Workload, expected: Sequence[Expected]) -> tupl
     if workload.case.dropout:  # it drops other weights than we do
         return Timing(), contender
     error = workload.judge(expected).error
-    return (
-        (Timing(error=error), contender) if error <= _WRONG_ERROR else (Timing(note=f"wrong: error {error:.2g}"), None)
-    )
+    if error <= _WRONG_ERROR:  # and so not NaN
+        return Timing(error=error), contender
+    return Timing(note=f"wrong: error {error:.2g}"), None
 
 
 def _brief(failure: Exception) -> str:
