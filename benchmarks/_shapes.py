@@ -35,10 +35,8 @@ class Shape(NamedTuple):
         scores = dict(attn_scale=self.features**-0.5, use_causal_mask_bottom_right=self.causal)
         if backward:
             inputs = map(tensor, (Q, K, V, OUT, D_OUT, STATS))
-            uids, results = (
-                (DQ, DK, DV),
-                graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **scores),
-            )
+            uids = DQ, DK, DV
+            results = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **scores)
         else:
             uids, results = (OUT, STATS), graph.sdpa(*map(tensor, (Q, K, V)), generate_stats=stats, **scores)
         for uid, result in zip(uids, results, strict=True):

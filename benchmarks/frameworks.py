@@ -122,8 +122,9 @@ def main() -> int:
     times = race(training_step(given.tokens, given.layers), given.rounds)
     best = min(times.keys() - {OURS}, key=times.__getitem__)
     met = [report(f"Training step, {given.layers} layers, {given.tokens} tokens, ms", times, best, 1)]
-    for title, flags in {"inference": (0, 0), "recorded for autograd": (1, 0), "with backward": (1, 1)}.items():
-        times = race(partial(host_time, requires_grad=bool(flags[0]), backward=bool(flags[1])), given.rounds)
+    calls = {"inference": (False, False), "recorded for autograd": (True, False), "with backward": (True, True)}
+    for title, (requires_grad, backward) in calls.items():
+        times = race(partial(host_time, requires_grad=requires_grad, backward=backward), given.rounds)
         met.append(report(f"Host time of a call on {SMALL}, {title}, µs", times, DEFAULT, 2))
     return int(not all(met))
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from _shapes import DV, STATS, K, Q, Shape
+from _shapes import STATS, K, Q, Shape
 
 import sdpa_graph as sg
 
@@ -32,8 +32,9 @@ def draws(seed):
 
 def main(seed):
     cases, buffers = list(draws(seed)), ROOM.pack()
-    pack = {uid: buffers[uid].address for uid in range(Q, DV + 1)}
-    graphs = {(shape, backward): shape.declare(backward) for shape, most in cases for backward in range(most + 1)}
+    pack = {uid: buffer.address for uid, buffer in buffers.items()}
+    forwards = [(shape, False) for shape, _ in cases]  # a backward case needs one too
+    graphs = {(shape, backward): shape.declare(backward) for shape, backward in (*forwards, *cases)}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda graph: graph.build_plans(sg.build_plan_policy.ALL), graphs.values()))
     losses = []

@@ -20,10 +20,6 @@ class Atom:
     depth: int
 
     @property
-    def name(self) -> str:
-        return self.instruction.name if self.instruction else "fma"
-
-    @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.element]
 

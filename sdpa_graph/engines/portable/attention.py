@@ -15,9 +15,9 @@ from sdpa_graph.engines.tensor_args import has_whole_chunks
 from sdpa_graph.problems.attention import Attention, Backward, Forward
 from sdpa_graph.problems.dtypes import DataType
 
-MAX_HEAD_DIM = 1024
-MAX_SLICES = 16
-MASK_BLOCK = 128
+_MAX_HEAD_DIM = 1024
+_MAX_SLICES = 16
+_MASK_BLOCK = 128
 
 C = TypeVar("C")
 
@@ -67,16 +67,16 @@ def why_not_attention(problem: Forward | Backward, target: Target) -> str | None
     a = problem.attention
     if target.arch is None:
         return NEEDS_GPU
-    if (dim := max(a.dim_qk, a.dim_v)) > MAX_HEAD_DIM:
-        return f"a head dim is {dim}, and its kernels take at most {MAX_HEAD_DIM}"
+    if (dim := max(a.dim_qk, a.dim_v)) > _MAX_HEAD_DIM:
+        return f"a head dim is {dim}, and its kernels take at most {_MAX_HEAD_DIM}"
     return why_no_atom(target.arch, a.q.dtype) or why_not_on_gpu(problem)
 
 
 def why_not_tiles(a: Attention, queries: int, keys: int, slices: int) -> str | None:
-    if not 1 <= slices <= MAX_SLICES:
-        return f"slices is {slices}; use 1 to {MAX_SLICES}"
-    if a.block_mask and max(queries, keys) > MASK_BLOCK:
-        return f"with a block mask, a tile has at most {MASK_BLOCK} queries and keys"
+    if not 1 <= slices <= _MAX_SLICES:
+        return f"slices is {slices}; use 1 to {_MAX_SLICES}"
+    if a.block_mask and max(queries, keys) > _MASK_BLOCK:
+        return f"with a block mask, a tile has at most {_MASK_BLOCK} queries and keys"
     return None
 
 
@@ -87,7 +87,7 @@ def best_tilings(tilings: Callable[[int], Iterable[tuple[C, Block, int]]], count
     more work, so they are tried only until some tiling keeps to its registers, and once more.
     """
     found: list[tuple[float, C, Block]] = []
-    for slices in range(1, MAX_SLICES + 1):
+    for slices in range(1, _MAX_SLICES + 1):
         last = any(block.registers <= block.register_budget() for _, _, block in found)
         for config, block, scores in tilings(slices):
             if not block.why_not():

@@ -115,13 +115,8 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
 
     def program(self, problem: Backward, config: BackwardConfig, target: Target) -> Program:
         a, fp8, c, adds_queries = problem.attention, problem.fp8, config, not problem.deterministic
-        shape, features, args, workspace = (
-            shape_of(problem, target),
-            features_of(problem),
-            attention_args(problem),
-            Arena(),
-        )
-        block = key_block(shape, c, adds_queries)
+        shape, features, args = shape_of(problem, target), features_of(problem), attention_args(problem)
+        block, workspace = key_block(shape, c, adds_queries), Arena()
         sums, zeroed = take_sums(problem, block, workspace) if adds_queries else (SumsArg(), range(0))
         deltas = passes.take_deltas(a, workspace)
         inputs = gradient_inputs(problem, shape, args, deltas)
@@ -156,7 +151,7 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
             *passes.clear_amaxes(*((fp8.amax_dq, fp8.amax_dk, fp8.amax_dv, fp8.amax_dp) if fp8 else ())),
             passes.delta(problem, features, args, deltas, zeroed),
             Launch(kernel, params.schedule.blocks, params.pack(), overlaps_previous=True),
-            finish_sums(problem, shape, features, inputs, sums, (c.slices, c.wide, c.sharers))
+            finish_sums(problem, shape, features, inputs, sums, c)
             if adds_queries
             else repeatable_query_gradient(problem, shape, features, inputs),
             *summing,
@@ -164,5 +159,9 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
             *passes.sink_gradient(problem, features, args, deltas),
             *passes.rng_dump(a, features, args),
         )
-        tensor_cores = block.atom.instruction is not None
-        return Program(launches, None, workspace.size, deterministic=not adds_queries, tensor_cores=tensor_cores)
+        return Program(
+            launches,
+            workspace_bytes=workspace.size,
+            deterministic=not adds_queries,
+            tensor_cores=block.atom.instruction is not None,
+        )

@@ -170,12 +170,8 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         return block.time_us(units * tiles * splits, steps, target) + _COMBINE_US * (splits > 1)
 
     def program(self, problem: Forward, config: ForwardConfig, target: Target) -> Program:
-        a, shape, features, args = (
-            problem.attention,
-            shape_of(problem, target),
-            features_of(problem),
-            attention_args(problem),
-        )
+        a, shape = problem.attention, shape_of(problem, target)
+        features, args = features_of(problem), attention_args(problem)
         block, workspace, chunked = _block(shape, config), Arena(), has_whole_chunks(a.o)
         units, tiles, count = _grid(a, config, block, target)
         heads = _packed_heads(a, config)

@@ -57,7 +57,7 @@ def _reading(x: Operand, prologue: Expression | None, element: DataType, arch: A
 
 
 @functools.lru_cache(maxsize=1024)
-def _count(arch: Architecture, element: DataType, a: _Reading, b: _Reading, c: MatmulConfig) -> Block:
+def _counted_block(arch: Architecture, element: DataType, a: _Reading, b: _Reading, c: MatmulConfig) -> Block:
     atom = atom_for(arch, element, c.wide)
     assert atom is not None
     grids = [(n, c.waves // n) for n in (1, 2, 4, 8, 16) if n <= c.waves]
@@ -77,11 +77,9 @@ def _count(arch: Architecture, element: DataType, a: _Reading, b: _Reading, c: M
 def _block(problem: Matmul, config: MatmulConfig, target: Target) -> Block:
     arch, element = target.arch, problem.dtype
     assert arch is not None
-    a, b = (
-        _reading(problem.a, problem.a_prologue, element, arch),
-        _reading(problem.b, problem.b_prologue, element, arch),
-    )
-    return _count(arch, element, a, b, config)
+    a = _reading(problem.a, problem.a_prologue, element, arch)
+    b = _reading(problem.b, problem.b_prologue, element, arch)
+    return _counted_block(arch, element, a, b, config)
 
 
 class MatmulFamily(Family[Matmul, MatmulConfig]):
@@ -97,9 +95,8 @@ class MatmulFamily(Family[Matmul, MatmulConfig]):
         assert target.arch is not None
         depth = (128 if target.arch.shared_bytes > 128 << 10 else 64) // ITEMSIZE[problem.dtype]
         small = MatmulConfig(4, 64, 64, depth)
-        if any(
-            len(x.steps) > _LONG_EXPRESSION for x in (problem.a_prologue, problem.b_prologue, problem.epilogue) if x
-        ):
+        expressions = problem.a_prologue, problem.b_prologue, problem.epilogue
+        if any(len(x.steps) > _LONG_EXPRESSION for x in expressions if x):
             return [small]
         return [MatmulConfig(4, 128, 128, depth), MatmulConfig(8, 128, 128, depth), small]
 

@@ -8,6 +8,7 @@ from sdpa_graph.engines.features import Features
 from sdpa_graph.engines.params import I32, I64, Ptr, Struct
 from sdpa_graph.engines.passes import in_workspace
 from sdpa_graph.engines.portable.attention import ScheduleArg, Shape, schedule
+from sdpa_graph.engines.portable.backward_block import BackwardConfig
 from sdpa_graph.engines.portable.block import Block
 from sdpa_graph.engines.portable.gradients import GradientArg, GradientInputs, gradient_arg, query_block
 from sdpa_graph.engines.tensor_args import has_whole_chunks
@@ -44,11 +45,9 @@ def take_sums(problem: Backward, main: Block, workspace: Arena) -> tuple[SumsArg
 
 
 @functools.lru_cache(maxsize=256)
-def _finishing_kernel(
-    shape: Shape, features: Features, tiling: tuple[int, bool, int], d_q: DataType, chunked: bool
-) -> Kernel:
-    (slices, wide, sharers), queries = tiling, _FINISH_WAVES * shape.atom(tiling[1]).lines
-    block, _, _ = shape.block(_FINISH_WAVES, queries, queries, slices, wide, sharers)
+def _finishing_kernel(shape: Shape, features: Features, main: BackwardConfig, d_q: DataType, chunked: bool) -> Kernel:
+    queries = _FINISH_WAVES * shape.atom(main.wide).lines
+    block, _, _ = shape.block(_FINISH_WAVES, queries, queries, main.slices, main.wide, main.sharers)
     more = {"query_gradient": d_q, "chunked_outputs": chunked}
     return block.kernel("portable_finish_dq", "finish_queries", QueryGradientParams, features.source(), 1, more)
 
@@ -68,19 +67,14 @@ def _params(problem: Backward, inputs: GradientInputs, sums: SumsArg, order: Sch
 
 
 def finish_sums(
-    problem: Backward,
-    shape: Shape,
-    features: Features,
-    inputs: GradientInputs,
-    sums: SumsArg,
-    tiling: tuple[int, bool, int],
+    problem: Backward, shape: Shape, features: Features, inputs: GradientInputs, sums: SumsArg, main: BackwardConfig
 ) -> Launch:
-    """`tiling` is the main kernel's slices, atom (`wide`) and sharers, which lay the sums out."""
-    a, (slices, wide, _) = problem.attention, tiling
-    tiles = ceil_div(a.seq_q, _FINISH_WAVES * shape.atom(wide).lines)
-    units = a.batch * a.heads * slices
+    """The main kernel's slices, atom and sharers lay the sums out."""
+    a = problem.attention
+    tiles = ceil_div(a.seq_q, _FINISH_WAVES * shape.atom(main.wide).lines)
+    units = a.batch * a.heads * main.slices
     order = ScheduleArg(units=units, tiles=tiles, section=1)
-    kernel = _finishing_kernel(shape, features, tiling, problem.dq.dtype, has_whole_chunks(problem.dq))
+    kernel = _finishing_kernel(shape, features, main, problem.dq.dtype, has_whole_chunks(problem.dq))
     return Launch(kernel, order.blocks, _params(problem, inputs, sums, order).pack(), overlaps_previous=True)
 
 

@@ -43,6 +43,8 @@ template <int kSize> DEVICE Range tiles_of(Range tokens) {
   return tokens.empty() ? Range{0, 0} : Range{int(u32(tokens.begin) / kSize), ceil_div(tokens.end, kSize)};
 }
 
+constexpr int kNoTile = -1;
+
 // Walks down the tiles, past those for whose first token `kept` says that the block mask drops them.
 template <int kSize, class Kept> struct TileWalk {
   Range tiles;
@@ -53,10 +55,9 @@ template <int kSize, class Kept> struct TileWalk {
   DEVICE int after(int token) const {
     do token -= kSize;
     while (token >= tiles.begin * kSize && !kept(token));
-    return token >= tiles.begin * kSize ? token : -1;
+    return token >= tiles.begin * kSize ? token : kNoTile;
   }
 };
-constexpr int kNoTile = -1;
 template <int kSize, class Kept> DEVICE TileWalk<kSize, Kept> walk(Range tiles, Kept kept) { return {tiles, kept}; }
 
 // A thread's place in a tile of one head's scores, whose lines start at `first_line`. `first` is left to the caller.
