@@ -37,12 +37,8 @@ def run(handle, size, dtype, repeats):
     ms = statistics.median(sg.time_ms(lambda: graph.execute(pack, workspace), handle, repeats=repeats))
     rows = np.linspace(0, size - 1, min(size, 67), dtype=int)  # spread over the tiles, and over the rows of a tile
     want = arrays[0][:, rows].astype(np.float64) @ arrays[1].astype(np.float64)
-    return (
-        build_ms,
-        ms,
-        check(f"the product of size {size}", c.numpy()[:, rows], want, tolerance),
-        graph.get_plan_name_at_index(0),
-    )
+    error = check(f"the product of size {size}", c.numpy()[:, rows], want, tolerance)
+    return build_ms, ms, error, graph.get_plan_name_at_index(0)
 
 
 def main():

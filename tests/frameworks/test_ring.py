@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+WORKER = Path(__file__).with_name("ring_worker.py")
+
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_equal_one_process(device, ranks, tmp_path):
@@ -17,14 +19,7 @@ def test_ranks_equal_one_process(device, ranks, tmp_path):
     with contextlib.ExitStack() as cleanup:
         workers = []
         for rank in range(ranks):
-            command = [
-                sys.executable,
-                Path(__file__).with_name("ring_worker.py"),
-                rank,
-                ranks,
-                tmp_path / "store",
-                device,
-            ]
+            command = [sys.executable, WORKER, rank, ranks, tmp_path / "store", device]
             workers.append(cleanup.enter_context(subprocess.Popen(list(map(str, command)), env=environment)))
             cleanup.callback(workers[-1].kill)
         assert [worker.wait(300) for worker in workers] == [0] * ranks
