@@ -91,41 +91,40 @@ def splits_arg(a: Attention, count: int, workspace: Arena) -> SplitsArg:
 
 class CombineArg(Struct):
     o: TensorArg | None
-    splits: SplitsArg
-    sharers_log2: I32
-    queries: Divisor
-    heads: Divisor
+    splits: SplitsArg | None
     rows: RowOutputs
 
 
 class CombineParams(Struct):
     merge: CombineArg
+    sharers_log2: I32
+    queries: Divisor
+    heads: Divisor
     attention: AttentionArgs
 
 
-def combine_constants(features: Features, output: DataType) -> dict[str, Any]:
-    """What kernels/common/combine.h reads from `Cfg`."""
-    return {"output": output, "piece_width": math.gcd(features.dim_v, 4), "splits_at_once": _SPLITS_AT_ONCE}
+def partial_constants(features: Features, output: DataType) -> dict[str, Any]:
+    """What kernels/common/partial.h reads from `Cfg`."""
+    return {"output": output, "piece_width": math.gcd(features.dim_v, 4)}
 
 
-def combine_arg(problem: Forward, splits: SplitsArg) -> CombineArg:
-    sharers_log2 = min((ceil_div(splits.count, _SPLITS_AT_ONCE) - 1).bit_length(), 5)
-    return CombineArg(
-        o=tensor_arg(problem.attention.o),
-        splits=splits,
-        sharers_log2=sharers_log2,
-        queries=divisor(problem.attention.seq_q),
-        heads=divisor(problem.attention.heads),
-        rows=row_outputs(problem),
-    )
+def combine_arg(problem: Forward, splits: SplitsArg | None) -> CombineArg:
+    return CombineArg(o=tensor_arg(problem.attention.o), splits=splits, rows=row_outputs(problem))
 
 
 def combine(problem: Forward, features: Features, args: AttentionArgs, splits: SplitsArg) -> Launch:
     """Merge the splits that the previous launch wrote, for live rows only. It writes padded rows and raises amaxes."""
-    a, merge = problem.attention, combine_arg(problem, splits)
-    cfg = combine_constants(features, a.o.dtype)
-    threads = a.batch * a.heads * a.seq_q * (a.dim_v // cfg["piece_width"]) << merge.sharers_log2
-    kernel, params = _kernel("combine", CombineParams, features, 128, **cfg), CombineParams(merge=merge, attention=args)
+    a, cfg = problem.attention, partial_constants(features, problem.attention.o.dtype)
+    sharers_log2 = min((ceil_div(splits.count, _SPLITS_AT_ONCE) - 1).bit_length(), 5)
+    params = CombineParams(
+        merge=combine_arg(problem, splits),
+        sharers_log2=sharers_log2,
+        queries=divisor(a.seq_q),
+        heads=divisor(a.heads),
+        attention=args,
+    )
+    threads = a.batch * a.heads * a.seq_q * (a.dim_v // cfg["piece_width"]) << sharers_log2
+    kernel = _kernel("combine", CombineParams, features, 128, splits_at_once=_SPLITS_AT_ONCE, **cfg)
     return Launch(kernel, ceil_div(threads, 128), params.pack(), overlaps_previous=True)
 
 

@@ -45,7 +45,6 @@ def makespan(costs: list[float], items: int, workers: int) -> float:
     return max(longest, items * mean / workers + idle_share * shortest)
 
 
-def forward_us(busy_us: float, traffic: float, extra_launches: int) -> float:
-    """A smooth maximum of the multiprocessors' time and memory's, so that forward families rank against each other."""
-    longer = math.sqrt(math.hypot(busy_us**2, (traffic / MEMORY_BYTES_PER_US) ** 2))
-    return LAUNCH_US + OVERLAPPED_LAUNCH_US * extra_launches + longer
+def smooth_max(x: float, y: float) -> float:
+    """The time of two things that mostly overlap."""
+    return math.sqrt(math.hypot(x * x, y * y))

@@ -22,6 +22,7 @@ _SOFTMAX_US = {1: 1.56, 2: 0.97, 3: 0.77, 4: 0.79}
 _ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O; a lone warpgroup takes as long as two
 # K and V that a block keeps in flight while decoding. Less starves it, and more makes memory slower.
 _DECODE_BYTES = 64 << 10
+_UNEVEN_SPLIT_KEYS = 2048  # the fewest that are worth an item of their own
 
 
 def _spare_registers(features: Features, staged_bias: bool) -> int:
@@ -78,6 +79,22 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
     return config
 
 
+def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, workers: int) -> Iterator[ForwardConfig]:
+    """The ways to deal a tiling's items to the blocks."""
+    a, items = problem.attention, config.items(problem.attention)
+    uneven = a.lengths is not None or a.block_mask is not None
+    if decodes and uneven and a.batch > 1 and a.seq_kv >= 2 * _UNEVEN_SPLIT_KEYS and items < 2 * workers:
+        # One long sequence would leave most blocks idle, which the estimate cannot know.
+        splits = min(max(min(4 * workers // items, a.seq_kv // _UNEVEN_SPLIT_KEYS), workers // items), MAX_SPLITS)
+        if config.warpgroups == 1:
+            yield config.but(splits=splits, dynamic=items * splits > workers)
+        return
+    yield config.but(dynamic=uneven and items > (2 if decodes else 8) * workers)
+    splits = min(workers // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
+    if config.warpgroups == 1 and splits > 1:
+        yield config.but(splits=splits)
+
+
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     a, features = problem.attention, features_of(problem)
     assert target.arch is not None
@@ -93,12 +110,7 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
         # Bias tiles and paired dropout draws both want a row for each token.
         pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
         pack = math.gcd(pack, WARPGROUP_ROWS) if a.seq_q * pack > warpgroups * WARPGROUP_ROWS else pack
-        config = config.but(pack=pack)
-        items = config.items(a)
-        yield config.but(dynamic=(features.lengths or features.block_mask) and items > 8 * target.multiprocessors)
-        splits = min(target.multiprocessors // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
-        if warpgroups == 1 and splits > 1:
-            yield config.but(splits=splits)
+        yield from _schedules(problem, config.but(pack=pack), decodes, target.multiprocessors)
 
 
 def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
@@ -113,4 +125,5 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
     traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
-    return cost.forward_us(busy, traffic, extra_launches=(c.splits > 1) + c.dynamic)
+    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
+    return launches + cost.smooth_max(busy, traffic / cost.MEMORY_BYTES_PER_US)

@@ -21,7 +21,7 @@ template <class T> DEVICE T* row_of(const TensorArg& t, int batch, int head, int
 // The rows that an output must have written: a dense tensor's padding becomes zeros, a ragged one has none.
 DEVICE int stored_rows(const TensorArg& t, int live, int declared) { return Features::kRagged && t.offsets ? live : declared; }
 
-// One sequence's table. Ask only for live tokens: entries past them need not exist.
+// One sequence's table. If it is ragged, ask only for live tokens: entries past them need not exist.
 struct PageTable {
   const int* entries;
   i64 stride;
@@ -30,7 +30,11 @@ struct PageTable {
   DEVICE PageTable(const PagesArg& pages, int batch)
       : entries(row_of<int>(pages.table, batch, 0, 0)), stride(pages.table.stride[2]), last_page(pages.pool_size - 1) {}
 
-  DEVICE int page(int entry) const { return clamp(entries[entry * stride], 0, last_page); }
+  DEVICE int page(int n) const { return clamped(entry(n)); }
+
+  // The same in two steps, for a caller with work to do while the entry is read.
+  DEVICE int entry(int n) const { return entries[n * stride]; }
+  DEVICE int clamped(int entry) const { return clamp(entry, 0, last_page); }
 };
 
 // The total of `count(sequence)` over the batch entries before `batch`. A whole wave calls this together.

@@ -1,57 +1,21 @@
 // O = softmax(scores(Q K^T)) V for at most 16 rows, where the time goes to reading K and V or to waiting for them.
 //
-// A column is the rows that share K and V: every query of a few heads. wgmma would spend 64 rows on them, one tile
-// after another. Here each warp takes tiles of its own with mma.sync, through a ring of its own, and leaves one split.
-// The column's blocks form a cluster, and so can then merge the splits themselves, with no second launch.
+// wgmma would spend 64 rows on them, one tile after another. Here each warp takes tiles of its own with mma.sync,
+// through a ring of its own, and the warps merge their results at the end.
 #pragma once
 
-#include "common/combine.h"
-#include "hopper/store.h"
+#include "hopper/decode_keys.h"
+#include "hopper/decode_merge.h"
 
 using Element = Features::Element;
-constexpr int kKeys = 16;
 using Layout = AccumulatorLayout<kKeys, false, false>;
-
-// One head's K or V, a tile at a time. A tile lies within one page.
-template <int kFeatures, bool kPaged> class KeySource {
- public:
-  static constexpr int kChunks = kFeatures / 8, kRowBytes = (kChunks + 1) * 16;  // an odd number avoids bank conflicts
-  static constexpr int kTileBytes = kKeys * kRowBytes;
-
-  DEVICE KeySource(const KeysArg& keys, const PagesArg& pages, const Sequence& sequence, int head)
-      : t(keys.tensor), page_size(keys.page_size), table(pages, kPaged ? sequence.batch : 0), length(sequence.len_kv),
-        origin(row_of<Element>(t, kPaged ? 0 : sequence.batch, quotient(head, keys.group), 0)) {}
-
-  // The sequence must have a key. With no branch, several of these wait for their page numbers together.
-  DEVICE const Element* find(u32 key) const {
-    key = lesser(key, length - 1);
-    i64 page = kPaged ? table.page(divide(key, page_size)) : 0;
-    return origin + page * t.stride[0] + key * t.stride[2];
-  }
-
-  // Rows past the length become zeros.
-  DEVICE void start(u32 to, const Element* tile, int key) const {
-    u32 stride = t.stride[2] * sizeof(Element), lane = u32(thread_index()) % kWaveSize;
-#pragma unroll
-    for (int first = 0; first < kKeys * kChunks; first += kWaveSize) {
-      u32 chunk = first % kChunks + lane, row = first / kChunks + chunk / kChunks, byte = chunk % kChunks * 16;
-      ptx::copy_async(to + row * kRowBytes + byte, reinterpret_cast<const char*>(tile) + (row * stride + byte), row < length - key);
-    }
-  }
-
- private:
-  const TensorArg& t;
-  const Divisor& page_size;
-  PageTable table;
-  u32 length;
-  const Element* origin;
-};
-
 using K = KeySource<Features::kDimQk, Features::kPagedK>;
 using V = KeySource<Features::kDimV, Features::kPagedV>;
+using Queries = u32[Features::kDimQk / 4];
 constexpr int kStageBytes = K::kTileBytes + V::kTileBytes;
+static_assert(Cfg::kStages * kStageBytes <= Cfg::kWarpBytes);
 
-DEVICE void load_queries(u32 (&q)[Features::kDimQk / 4], const DecodeParams& p, const Sequence& sequence, const Place<Layout>& place) {
+DEVICE void load_queries(Queries& q, const DecodeParams& p, const Sequence& sequence, const Place<Layout>& place) {
 #pragma unroll
   for (int l = 0; l < 2; ++l) {
     const u32* row = reinterpret_cast<const u32*>(row_of<Element>(p.q, sequence.batch, place.head[l], place.line[l]));
@@ -60,56 +24,82 @@ DEVICE void load_queries(u32 (&q)[Features::kDimQk / 4], const DecodeParams& p, 
   }
 }
 
-// Split number `split` takes every `splits`-th tile, so that the column's warps read neighbouring memory together.
-DEVICE void attend(const DecodeParams& p, const Sequence& sequence, int head, int split) {
+DEVICE void multiply_keys(Scores<Layout>& s, const Queries& q, u32 tile) {
+  u32 lane = thread_index(), first = Tile<kKeys>{tile}.chunk(lane / 16 % 2 * 8 + lane % 8, lane / 8 % 2), fragment[4];
+#pragma unroll
+  for (int step = 0; step < Features::kDimQk / 16; ++step) {
+    ptx::load_matrices<false>(fragment, Tile<kKeys>::stepped(first, step));
+    ptx::mma<Element>(s, q + 4 * step, fragment), ptx::mma<Element>(s + 4, q + 4 * step, fragment + 2);
+  }
+}
+
+DEVICE void add_values(float (&o)[Features::kDimV / 2], const Scores<Layout>& s, u32 tile) {
+  u32 lane = thread_index(), first = Tile<kKeys>{tile}.chunk(lane % 16, lane / 16 % 2), fragment[4], probabilities[4];
+  narrow<Element>(probabilities, s);
+#pragma unroll
+  for (int step = 0; step < Features::kDimV / 16; ++step) {
+    ptx::load_matrices<true>(fragment, Tile<kKeys>::stepped(first, step));
+    ptx::mma<Element>(o + 8 * step, probabilities, fragment), ptx::mma<Element>(o + 8 * step + 4, probabilities, fragment + 2);
+  }
+}
+
+// Waits for the oldest of a warp's tiles, of K or of V.
+DEVICE void await_tile() {
+  ptx::copy_async_wait<2 * Cfg::kStages - 1>();
+  ptx::sync_warp();
+}
+
+DEVICE Column own_column(const DecodeParams& p) {
+  u32 rank = block_index(), split = divide(rank, p.blocks), pack = divide(split, p.splits), batch = divide(pack, p.columns);
+  return {sequence_of(p.attention, batch), int(pack * p.packed_heads.value), int(split), int(rank)};
+}
+
+DEVICE void run(const DecodeParams& p) {
   const AttentionArgs& a = p.attention;
+  const Column column = own_column(p);
+  const Sequence& sequence = column.sequence;
   const Band band(a, sequence);
   const Range queries{0, a.seq_q}, keys = band.keys(queries);
-  const int first_key = (keys.begin / kKeys + split) * kKeys, stride = p.merge.splits.count * kKeys, lane = lane_index();
-  const K k(p.k, a.k_pages, sequence, head);
-  const V v(p.v, a.v_pages, sequence, head);
-  const u32 ring = shared_at(warp_index() * Cfg::kStages * kStageBytes);
 
-  // Page numbers are read for all stages at once, and later a step ahead, since each read takes as long as a tile's.
-  struct Tiles { const Element *k, *v; };
-  auto find = [&](int key) { return Tiles{k.find(key), v.find(key)}; };
-  auto start = [&](int stage, Tiles from, int key) {
-    if (key < keys.end) k.start(ring + stage * kStageBytes, from.k, key), v.start(ring + stage * kStageBytes + K::kTileBytes, from.v, key);
-    ptx::copy_async_commit();
-  };
-  if (first_key < keys.end) {
-    Tiles first[Cfg::kStages];
-#pragma unroll
-    for (int stage = 0; stage < Cfg::kStages; ++stage) first[stage] = find(first_key + stage * stride);
-#pragma unroll
-    for (int stage = 0; stage < Cfg::kStages; ++stage) start(stage, first[stage], first_key + stage * stride);
-  }
+  // The column's warps take its tiles in rotation, and so read neighbouring memory together.
+  const int warp = warp_index(), turn = (column.split * p.blocks.value + column.rank) * Cfg::kWarps + warp;
+  const Walk walk{(keys.begin / kKeys + turn) * kKeys, int(p.splits.value * p.blocks.value) * Cfg::kWarps * kKeys, keys.end};
+  K k(p, p.k, a.k_pages, sequence, column.first_head, walk);
+  V v(p, p.v, a.v_pages, sequence, column.first_head, walk);
+  k.look_ahead(0), v.look_ahead(0);
+  const u32 ring = shared_at(warp * Cfg::kWarpBytes);
 
   Place<Layout> place{sequence.batch};
 #pragma unroll
   for (int l = 0; l < 2; ++l) {
     u32 row = Layout::row(l) % 16;
-    place.line[l] = divide(row, p.packed_heads), place.head[l] = head + row;
+    place.line[l] = divide(row, p.packed_heads), place.head[l] = column.first_head + row;
   }
-  u32 q[Features::kDimQk / 4];
-  load_queries(q, p, sequence, place);
+  Queries q;
+  load_queries(q, p, sequence, place);  // before the tiles, since reads return in order
+#pragma unroll 1
+  for (int step = 0; step < Cfg::kStages; ++step) {
+    k.start(ring + step * kStageBytes, step);
+    v.start(ring + step * kStageBytes + K::kTileBytes, step);
+  }
+
+  const Merger merger(p, column);
+  if (p.splits.value > 1) allow_next_kernel();
   const ScoreFunction function(a);
   const Dropout<Layout> dropout(a, place);
   Softmax<Layout> softmax;
   softmax.reset();
   float o[Features::kDimV / 2] = {};
 
-  for (int key = first_key, stage = 0; key < keys.end; key += stride, stage = (stage + 1) % Cfg::kStages) {
-    Tiles later = find(key + Cfg::kStages * stride);
-    ptx::copy_async_wait<Cfg::kStages - 1>();
-    ptx::sync_warp();
-    u32 tile = ring + stage * kStageBytes, fragment[4], probabilities[4];
+  for (int step = 0, stage = 0; walk.has(step); ++step, stage = stage + 1 < Cfg::kStages ? stage + 1 : 0) {
+    const int key = walk.key(step), later = step + Cfg::kStages;
+    const u32 k_tile = ring + stage * kStageBytes, v_tile = k_tile + K::kTileBytes;
+    k.look_ahead(later), v.look_ahead(later);
     Scores<Layout> s = {};
-#pragma unroll
-    for (int step = 0; step < Features::kDimQk / 16; ++step) {
-      ptx::load_matrices<false>(fragment, tile + (lane / 16 * 8 + lane % 8) * K::kRowBytes + lane / 8 % 2 * 16 + step * 32);
-      ptx::mma<Element>(s, q + 4 * step, fragment), ptx::mma<Element>(s + 4, q + 4 * step, fragment + 2);
-    }
+    await_tile();
+    multiply_keys(s, q, k_tile);
+    ptx::sync_warp();
+    k.start(k_tile, later);
 
     place.first = key + Layout::first_column();
     function.apply<Layout>(s, sequence, place);
@@ -120,35 +110,14 @@ DEVICE void attend(const DecodeParams& p, const Sequence& sequence, int head, in
     }
     softmax.exponentiate(s, function.unit());
     dropout.apply(a, s, place);
-    narrow<Element>(probabilities, s);
 
-#pragma unroll
-    for (int step = 0; step < Features::kDimV / 16; ++step) {
-      ptx::load_matrices<true>(fragment, tile + K::kTileBytes + lane % 16 * V::kRowBytes + lane / 16 * 16 + step * 32);
-      ptx::mma<Element>(o + 8 * step, probabilities, fragment), ptx::mma<Element>(o + 8 * step + 4, probabilities, fragment + 2);
-    }
+    await_tile();
+    add_values(o, s, v_tile);
     ptx::sync_warp();
-    start(stage, later, key + Cfg::kStages * stride);
+    v.start(v_tile, later);
   }
 
 #pragma unroll
-  for (int l = 0; l < 2; ++l) {
-    bool live = place.line[l] < sequence.len_q;
-    PartialRow partial(a, p.merge.splits, sequence.batch, place.head[l], place.line[l], split);
-    RowTotal total = softmax.total(l, function.unit());
-    if (live && lane % 4 == 0) *partial.total = total;
-    store_line(live ? partial.output : nullptr, o, l, 1.f);
-  }
-}
-
-DEVICE void run(const DecodeParams& p) {
-  const AttentionArgs& a = p.attention;
-  u32 part = block_index(), column = divide(part, p.blocks), pack = column, batch = divide(pack, p.columns);
-  attend(p, sequence_of(a, batch), pack * p.packed_heads.value, part * Cfg::kWarps + warp_index());
-  u32 rows = p.packed_heads.value * a.seq_q, threads = Cfg::kWarps * kWaveSize;
-  for (u32 first = 0; first < rows * kPieces << p.merge.sharers_log2; first += p.blocks.value * threads) {
-    combine(a, p.merge, column * rows, rows, first + part * threads + thread_index(), [&] {
-      if (first == 0) ptx::cluster_sync();
-    });
-  }
+  for (int l = 0; l < 2; ++l) merger.leave(Layout::row(l) % 16, l, o, softmax.total(l, function.unit()));
+  merger.finish();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/sequence.h"
+#include "hopper/pipeline.h"
 #include "hopper/tile.h"
 
 // The rows of one head of one sequence, or of one page. The copy engine gives zeros for rows past the last.

@@ -78,7 +78,7 @@ DEVICE void run(const MatmulParams& p) {
     EarlyRing().init(1, 4 * kTeamWarpgroups);
   }
   publish_barriers<1>();
-  if (Cfg::kCluster > 1) ptx::cluster_meet();
+  if (Cfg::kCluster > 1) ptx::cluster_arrive(), ptx::cluster_wait();
   allow_next_kernel(), wait_for_previous_kernel();  // for the passes that engines/hopper/matmul_passes.py adds
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { consume(p, warpgroup); });
 }

@@ -1,7 +1,7 @@
 // Tiles in shared memory, accumulators in registers, and the products between them.
 #pragma once
 
-#include "hopper/pipeline.h"
+#include "hopper/block.h"
 
 // A tile is cut into panels of 128 bytes a row, stored one after another. Within a panel, the 16-byte chunks of row r
 // are permuted by r % 8: the swizzle that both the copy engine and the tensor cores know.
@@ -18,6 +18,8 @@ template <int kRows> struct Tile {
   DEVICE u32 chunk(u32 row, u32 column) const {
     return address + column / 8 * kPanelStride + row * kPanelBytes + (column % 8 ^ row % 8) * 16;
   }
+  // From a chunk's address in step 0 of its row (32 bytes), to that in a later step.
+  static DEVICE u32 stepped(u32 chunk, int step) { return (chunk ^ step % 4 * kStepBytes) + step / 4 * kPanelStride; }
 
   // Descriptors for one wgmma of a product whose depth runs along the rows, or down the columns of 16-bit elements.
   DEVICE u64 along(int step) const { return describe(step / 4 * kPanelStride + step % 4 * kStepBytes); }
@@ -80,7 +82,7 @@ template <class T, int N> DEVICE void narrow(u32 (&operand)[N * sizeof(T) / 4], 
 // The address that a lane gives to move step `step` (32 bytes) of a warpgroup's 64 rows as four matrices.
 template <int kRows> DEVICE u32 operand_address(Tile<kRows> tile, int step) {
   u32 thread = thread_index(), row = thread % kWarpgroupThreads / kWaveSize * 16 + thread % 16;
-  return (tile.chunk(row, thread / 16 % 2) ^ step % 4 * kStepBytes) + step / 4 * tile.kPanelStride;
+  return tile.stepped(tile.chunk(row, thread / 16 % 2), step);
 }
 
 // 64 rows of a tile that many products take as their left operand. The first kHeld of its kSteps are read once into

@@ -19,8 +19,9 @@ DEVICE int cluster_rank() {
   return rank;
 }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
-// The same without a fence for memory, which takes a trip to L2. It publishes only what fence_mbarrier_init covers.
-DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// Its two halves, without its fence for memory, which takes a trip to L2. They publish only what fence_mbarrier_init covers.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 template <int kCount> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
 template <int kCount> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
 
@@ -54,6 +55,12 @@ DEVICE void mbarrier_arrive_at(u32 barrier, int rank) {
   asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
                ::"r"(barrier), "r"(rank) : "memory");
 }
+// Writes 16 bytes at the same address in the cluster's block `rank`, and counts them at the same barrier there.
+DEVICE void store_at(u32 to, Chunk x, u32 barrier, int rank) {
+  asm volatile("{ .reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2; "
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [a], {%3, %4, %5, %6}, [b]; }"
+               ::"r"(to), "r"(barrier), "r"(rank), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]) : "memory");
+}
 // Returns once the phase of this parity is complete. A new barrier counts as having completed one of parity 1.
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
@@ -68,6 +75,12 @@ DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: 
 
 // What `createpolicy.fractional` gives for a fraction of 1.
 enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48 };
+
+// copy_async, with a say in what L2 keeps.
+DEVICE void copy_async(u32 to, const void* from, bool valid, Eviction eviction) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }"
+               ::"r"(to), "l"(from), "r"(u32(valid)), "l"(u64(eviction)) : "memory");
+}
 
 // A box's first element, innermost axis first.
 struct Corner { int at[5]; };

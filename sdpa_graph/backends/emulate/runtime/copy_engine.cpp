@@ -1,4 +1,4 @@
-// Hopper's copy engine: boxes of tensor maps, and plain bulk copies.
+// Hopper's copy engine: boxes of tensor maps, and plain bulk copies. A store to another block lands as a load does.
 //
 // A load reads global memory when it is issued, and writes shared memory then or when no wave can go on without it. A
 // store reads and writes when it is issued, or does each at the wait that requires it.
@@ -60,14 +60,19 @@ static Run bulk_run(const void* global, int bytes) {
   return {static_cast<char*>(const_cast<void*>(global)), 0, bytes};
 }
 
-static void start_load(Lane& lane, u32 offset, int bytes, int swizzle_bytes, const std::vector<Run>& runs,
-                       u32 barrier_address, u32 blocks) {
-  if (!blocks) fail("a multicast names no block");
+static std::vector<char> read_runs(const std::vector<Run>& runs, int bytes) {
   std::vector<char> data(bytes);
   for (const Run& run : runs) {
     check_global(run.global, run.bytes, false);
     memcpy(&data[run.offset], run.global, run.bytes);
   }
+  return data;
+}
+
+static void start_load(Lane& lane, u32 offset, const std::vector<char>& data, int swizzle_bytes, u32 barrier_address,
+                       u32 blocks) {
+  if (!blocks) fail("a multicast names no block");
+  const int bytes = data.size();
   for (; blocks; blocks &= blocks - 1) {
     const int rank = __builtin_ctz(blocks);
     Mbarrier& barrier = find_mbarrier(lane, barrier_address, rank);
@@ -95,14 +100,23 @@ void tensor_load(u32 to, const TensorMap& map, const int* corner, u32 barrier, u
   const Descriptor& descriptor = open_map(map);
   const int bytes = box_bytes(descriptor);
   const u32 offset = shared_offset(*lane.wave->block, to, bytes, 128, "tensor_load");
-  start_load(lane, offset, bytes, descriptor.swizzle_bytes, runs_of(descriptor, corner, false), barrier, blocks);
+  const std::vector<char> data = read_runs(runs_of(descriptor, corner, false), bytes);
+  start_load(lane, offset, data, descriptor.swizzle_bytes, barrier, blocks);
 }
 
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier) noexcept {
   Lane& lane = CALLER();
   const Run run = bulk_run(from, bytes);
-  start_load(lane, shared_offset(*lane.wave->block, to, bytes, 16, "bulk_load"), bytes, 0, {run}, barrier,
-             1 << lane.wave->block->rank);
+  const u32 offset = shared_offset(*lane.wave->block, to, bytes, 16, "bulk_load");
+  start_load(lane, offset, read_runs({run}, bytes), 0, barrier, 1 << lane.wave->block->rank);
+}
+
+void store_at(u32 to, Chunk x, u32 barrier, int rank) noexcept {
+  Lane& lane = CALLER();
+  const char* data = reinterpret_cast<const char*>(&x);
+  const u32 offset = shared_offset(*lane.wave->block, to, sizeof x, sizeof x, "store_at");
+  find_mbarrier(lane, barrier, rank);  // checks the rank
+  start_load(lane, offset, {data, data + sizeof x}, 0, barrier, 1 << rank);
 }
 
 static BulkStores& bulk_stores(Lane& lane) {

@@ -149,6 +149,7 @@ struct Lane {
   int thread;
   char* shared;
   u32 polls = 0;
+  std::optional<u32> cluster_arrival;  // the generation of the cluster's barrier that it has yet to wait for
   bool previous_kernel_done = false;
   std::unique_ptr<Groups<SmallCopy>> small_copies;
   std::unique_ptr<BulkStores> bulk_stores;

@@ -101,21 +101,31 @@ void sync_block() noexcept { block_barrier(CALLER(), 0, machine->launch.threads,
 void named_barrier(int id, int threads, bool wait) noexcept { block_barrier(CALLER(), id, threads, wait); }
 
 // Unlike a block's barriers, this one is defined to wait only for the threads that have not exited.
-void cluster_sync() noexcept {
+void cluster_arrive() noexcept {
   Lane& lane = CALLER();
   Cluster& cluster = *lane.wave->block->cluster;
   Barrier& barrier = cluster.barrier;
+  if (lane.cluster_arrival) fail("a thread arrives at its cluster's barrier again before it has waited there");
   lane.wave->release(barrier.clock);
   if (barrier.waves.empty() || barrier.waves.back() != lane.wave) barrier.waves.push_back(lane.wave);
-  const u32 generation = barrier.generation;
+  lane.cluster_arrival = barrier.generation;
   if (++barrier.arrived == cluster.live_threads) open_barrier(barrier);
-  sleep_until(lane, barrier.sleepers, "cluster_sync", [&] { return barrier.generation != generation; },
+}
+
+void cluster_wait() noexcept {
+  Lane& lane = CALLER();
+  Cluster& cluster = *lane.wave->block->cluster;
+  Barrier& barrier = cluster.barrier;
+  if (!lane.cluster_arrival) fail("a thread waits at its cluster's barrier without having arrived there");
+  sleep_until(lane, barrier.sleepers, "cluster_wait", [&] { return barrier.generation != *lane.cluster_arrival; },
               [&] { return text("which %d of %d threads have reached", barrier.arrived, cluster.live_threads); });
+  lane.cluster_arrival.reset();
 }
 
 void leave_cluster(Lane& lane) {
   Cluster& cluster = *lane.wave->block->cluster;
   if (!lane.wave->live) cluster.barrier.clock.join(lane.wave->clock);
+  if (lane.cluster_arrival == cluster.barrier.generation) --cluster.barrier.arrived;
   if (--cluster.live_threads == cluster.barrier.arrived) open_barrier(cluster.barrier);
 }
 

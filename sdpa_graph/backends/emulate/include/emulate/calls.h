@@ -47,7 +47,8 @@ void copy_async_wait(int pending) noexcept;
 // ---- sm_90a
 void store_matrices(u32 address, const u32* r, int count, bool transposed) noexcept;
 void named_barrier(int id, int threads, bool wait) noexcept;
-void cluster_sync() noexcept;
+void cluster_arrive() noexcept;
+void cluster_wait() noexcept;
 void set_registers(int count, bool grow) noexcept;
 void fence_async_shared() noexcept;
 
@@ -59,6 +60,7 @@ void check_map(const TensorMap& map) noexcept;
 void tensor_load(u32 to, const TensorMap& map, const int* corner, u32 barrier, u32 blocks) noexcept;
 void tensor_store(const TensorMap& map, const int* corner, u32 from) noexcept;
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier) noexcept;
+void store_at(u32 to, Chunk x, u32 barrier, int rank) noexcept;
 void bulk_store(void* to, u32 from, int bytes, bool add_floats) noexcept;
 void bulk_commit() noexcept;
 void bulk_wait(int pending, bool only_reads) noexcept;

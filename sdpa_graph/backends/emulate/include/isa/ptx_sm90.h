@@ -14,8 +14,9 @@ DEVICE bool elect() {
 DEVICE void barrier_sync(int id, int threads) { emu::named_barrier(id, threads, true); }
 DEVICE void barrier_arrive(int id, int threads) { emu::named_barrier(id, threads, false); }
 DEVICE int cluster_rank() { return emu::place(emu::kRank); }
-DEVICE void cluster_sync() { emu::cluster_sync(); }
-DEVICE void cluster_meet() { emu::cluster_sync(); }
+DEVICE void cluster_arrive() { emu::cluster_arrive(); }
+DEVICE void cluster_wait() { emu::cluster_wait(); }
+DEVICE void cluster_sync() { cluster_arrive(), cluster_wait(); }
 template <int kCount> DEVICE void grow_registers() { emu::set_registers(kCount, true); }
 template <int kCount> DEVICE void shrink_registers() { emu::set_registers(kCount, false); }
 template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r) {
@@ -31,12 +32,15 @@ DEVICE void fence_mbarrier_init() {}
 DEVICE void mbarrier_arrive(u32 barrier) { emu::mbarrier_arrive(barrier, 0, cluster_rank()); }
 DEVICE void mbarrier_arrive_expect(u32 barrier, int bytes) { emu::mbarrier_arrive(barrier, bytes, cluster_rank()); }
 DEVICE void mbarrier_arrive_at(u32 barrier, int rank) { emu::mbarrier_arrive(barrier, 0, rank); }
+DEVICE void store_at(u32 to, Chunk x, u32 barrier, int rank) { emu::store_at(to, x, barrier, rank); }
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier, parity); }
 
 DEVICE void fence_async_shared() { emu::fence_async_shared(); }
 DEVICE void fence_async_global() {}
 
 enum class Eviction : u64 { kNormal, kFirst, kLast };
+DEVICE void copy_async(u32 to, const void* from, bool valid, Eviction) { copy_async(to, from, valid); }
+
 struct Corner { int at[5]; };
 
 DEVICE void prefetch_map(const TensorMap& map) { emu::check_map(map); }

@@ -1,0 +1,49 @@
+"""Among how many blocks a decode's keys are divided. The rules come from timings on an H200."""
+
+from collections.abc import Iterator
+
+from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.features import features_of
+from sdpa_graph.engines.hopper import cost
+from sdpa_graph.engines.hopper.decode_config import KEYS, MAX_SPLITS, DecodeConfig, columns, stage_bytes
+from sdpa_graph.problems.attention import Attention, Forward
+
+_WARPS = 8
+_BYTES_IN_FLIGHT = 128 << 10  # of a block; more gain nothing
+_MEMORY_BYTES_PER_US = 4.4e6
+_ROUND_US = 1.5  # a block's start and its merge
+_COMBINE_US = 1.5
+
+
+def _tiles(a: Attention) -> int:
+    return ceil_div(cost.keys_seen(a, 0, a.seq_q), KEYS)
+
+
+def configs(problem: Forward, target: Target) -> Iterator[DecodeConfig]:
+    """They all use one kernel, so that a server whose batch and lengths change compiles nothing new."""
+    a = problem.attention
+    config = DecodeConfig(_WARPS, ceil_div(_BYTES_IN_FLIGHT, _WARPS * stage_bytes(features_of(problem))))
+    yield config
+    chip, count, most = target.multiprocessors, columns(a), min(ceil_div(_tiles(a), _WARPS), MAX_SPLITS)
+    yield from (config.but(blocks=n) for n in (2, 3, 4, 6, 8) if n <= most and count * n <= 5 * chip)
+    splits = {min(blocks // count, most) for blocks in (chip // 2, chip, 2 * chip, 3 * chip)}
+    yield from (config.but(splits=n) for n in sorted(splits) if n > 3)
+
+
+def estimate_us(problem: Forward, c: DecodeConfig, target: Target) -> float:
+    a, blocks = problem.attention, c.grid(problem.attention)
+    tile_bytes = KEYS * (a.dim_qk + a.dim_v) * 2
+    step = (0.18 + tile_bytes / 17500) * (1.2 if a.k_table else 1)
+    alone = ceil_div(_tiles(a), c.warps * c.blocks * c.splits) * step  # a block that has memory to itself
+    memory = columns(a) * _tiles(a) * tile_bytes / _MEMORY_BYTES_PER_US
+
+    # A cluster lies within one group of multiprocessors, so large ones leave some idle.
+    clusters = target.multiprocessors * (10 if c.blocks <= 2 else 9) // 10 // c.blocks
+    at_once = max(clusters, 1) * c.blocks
+    rounds, rest = divmod(blocks, at_once)
+    busy = rounds * cost.smooth_max(alone, memory * at_once / blocks)
+    busy += cost.smooth_max(alone, memory * rest / blocks) if rest else 0
+    if a.lengths and a.batch > 1:  # as likely as not, most of the sequences are far shorter than the longest
+        busy = (busy + cost.smooth_max(alone, memory / 4)) / 2
+    return cost.LAUNCH_US + busy + _ROUND_US * blocks / at_once + _COMBINE_US * (c.splits > 1)

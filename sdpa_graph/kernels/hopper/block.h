@@ -1,0 +1,22 @@
+// A thread's place in its block, and addresses in the block's shared memory.
+#pragma once
+
+#include "isa/ptx_sm90.h"
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupRows = 64;
+
+DEVICE u32 shared_at(int offset) { return ptx::shared_address(shared_memory()) + offset; }
+template <class T> DEVICE T* shared_as(int offset) { return reinterpret_cast<T*>(shared_memory() + offset); }
+
+// The shuffle shows the compiler that a whole warp agrees on x, so that what follows from it stays in uniform registers.
+DEVICE int uniform(int x) { return shuffle(x, 0); }
+DEVICE int warp_index() { return uniform(thread_index() / kWaveSize); }
+
+// A thread's index in its warpgroup. It is opaque, so that addresses that follow from it are computed where they are
+// used and do not hold registers through the main loop.
+DEVICE u32 warpgroup_thread() {
+  u32 thread = thread_index();
+  ptx::pin(thread);
+  return thread % kWarpgroupThreads;
+}

@@ -1,0 +1,99 @@
+// Merges a column's splits for the decode kernel: a block's warps through its shared memory, then a cluster's blocks
+// through each other's. Nothing passes through global memory unless the column has several clusters.
+//
+// A unit is one piece of one row. Each block of a cluster finishes a share of the units.
+#pragma once
+
+#include "common/partial.h"
+#include "hopper/tile.h"
+
+// The rows that share K and V: every query of a few heads. The heads of a query are adjacent.
+struct Column {
+  Sequence sequence;
+  int first_head;
+  int split, rank;  // which of the column's clusters this is, and which block of it
+};
+
+class Merger {
+  // A warp leaves its rows where its ring was. The total follows each, padded against bank conflicts.
+  struct Row {
+    Piece pieces[kPieces];
+    RowTotal total, padding[3];
+  };
+  static_assert(16 * sizeof(Row) <= Cfg::kWarpBytes);
+  static constexpr int kBarrier = Cfg::kWarps * Cfg::kWarpBytes, kInbox = kBarrier + 16;
+
+ public:
+  DEVICE Merger(const DecodeParams& p, const Column& column)
+      : p(p), column(column), rows(p.packed_heads.value * p.attention.seq_q), share(p.share.value),
+        own{column.rank * share, lesser((column.rank + 1) * share, rows * kPieces)} {
+    if (!clustered()) return;
+    if (thread_index() == 0) {
+      ptx::mbarrier_init(shared_at(kBarrier), 1);
+      ptx::mbarrier_arrive_expect(shared_at(kBarrier), greater(own.end - own.begin, 0) * p.blocks.value * sizeof(Partial));
+      ptx::fence_mbarrier_init();
+    }
+    ptx::cluster_arrive();
+  }
+
+  // A warp's own result for line `l` of its accumulator, which is row `row`.
+  DEVICE void leave(int row, int l, const float (&o)[Features::kDimV / 2], RowTotal total) const {
+    struct alignas(8) Pair { float at[2]; };
+    if (row >= rows) return;
+    Row& to = rows_of(thread_index() / kWaveSize)[row];
+#pragma unroll
+    for (int j = 0; j < Features::kDimV / 8; ++j) reinterpret_cast<Pair*>(to.pieces)[4 * j + lane_index() % 4] = {o[4 * j + 2 * l], o[4 * j + 2 * l + 1]};
+    if (lane_index() % 4 == 0) to.total = total;
+  }
+
+  DEVICE void finish() const {
+    if (clustered()) ptx::cluster_wait();  // for the other blocks' barriers
+    sync_block();
+    if (clustered()) {
+#pragma unroll 1
+      for (int unit = thread_index(); unit < rows * kPieces; unit += kThreads) send(unit, block_sum(unit));
+    }
+#pragma unroll 1
+    for (u32 unit = own.begin + thread_index(); int(unit) < own.end; unit += kThreads) {
+      u32 head = unit / kPieces, query = divide(head, p.packed_heads);
+      const PieceOutput output(p.attention, p.merge, column.sequence, column.first_head + head, query, unit % kPieces);
+      Partial sum = clustered() ? cluster_sum(unit) : block_sum(unit);
+      if (p.merge.splits.count > 1) output.store(column.split, sum);
+      else output.finish(sum, true);
+    }
+  }
+
+ private:
+  static constexpr int kThreads = Cfg::kWarps * kWaveSize;
+
+  DEVICE bool clustered() const { return p.blocks.value > 1; }
+  static DEVICE Row* rows_of(int warp) { return shared_as<Row>(warp * Cfg::kWarpBytes); }
+  DEVICE int inbox(int sender, int slot) const { return kInbox + (sender * share + slot) * sizeof(Partial); }
+
+  static DEVICE Partial block_sum(u32 unit) {
+    return Partial::merged<Cfg::kWarps>([&](int warp) {
+      const Row& row = rows_of(warp)[unit / kPieces];
+      return Partial{row.total, row.pieces[unit % kPieces]};
+    });
+  }
+
+  DEVICE void send(u32 unit, const Partial& sum) const {
+    static_assert(sizeof(Partial) == 2 * sizeof(Chunk));
+    int owner = divide(unit, p.share);
+    u32 to = shared_at(inbox(column.rank, unit));
+    ptx::store_at(to, {bit_cast<u32>(sum.total.max), bit_cast<u32>(sum.total.sum)}, shared_at(kBarrier), owner);
+    ptx::store_at(to + sizeof(Chunk), bit_cast<Chunk>(sum.output), shared_at(kBarrier), owner);
+  }
+
+  DEVICE Partial cluster_sum(int unit) const {
+    ptx::mbarrier_wait(shared_at(kBarrier), 0);
+    return Partial::merged<Cfg::kMaxCluster>([&](int sender) {
+      return sender < p.blocks.value ? *shared_as<Partial>(inbox(sender, unit - own.begin)) : Partial::nothing();
+    });
+  }
+
+  const DecodeParams& p;
+  Column column;
+  int rows, share;
+  Range own;  // the units that this block finishes
+};
