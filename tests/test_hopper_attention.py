@@ -23,6 +23,12 @@ FORWARD = {
     "claims_items": (ForwardConfig(2, keys=64, q_stages=2, dynamic=True), PADDED.but(right=None, bottom_right=False)),
     "splits_pages": (ForwardConfig(1, keys=64, pack=3, splits=5), PAGED),
     "decodes_in_a_cluster": (DecodeConfig(2, stages=3, blocks=3), PAGED),
+    "decodes_in_several_clusters": (DecodeConfig(2, stages=2, blocks=2, splits=3), PAGED.but(score_outputs=True)),
+    "decodes_with_idle_blocks": (DecodeConfig(1, blocks=8), Case(h=2, sq=1, skv=40, d=16)),
+    "decodes_a_head_in_two_columns": (DecodeConfig(2, blocks=2), PAGED.but(h=14, bias="qk", alibi=True, right=0)),
+    "decodes_past_one_lookup": (DecodeConfig(1, stages=3), PAGED.but(page=16)),
+    "decodes_pages_of_one": (DecodeConfig(2, stages=4), PAGED.but(page=1, d=80)),
+    "decodes_pages_of_twenty": (DecodeConfig(3), PAGED.but(page=20, lens_kv=(601, 7))),
     "decodes_in_a_window": (DecodeConfig(4, stages=2, blocks=1), PAGED.but(left=500, right=0, bottom_right=True)),
 }
 BACKWARD = {

@@ -1,6 +1,7 @@
 """The decode family, for a few rows against many keys: from a config to its kernel and launches."""
 
 import functools
+import math
 from collections.abc import Iterable
 
 from sdpa_graph.backends.device import Target
@@ -17,7 +18,7 @@ from sdpa_graph.engines.hopper.decode_config import (
     ROWS,
     DecodeConfig,
     columns,
-    packed_heads,
+    group_rows,
     shared_bytes,
     warp_bytes,
     why_not_config,
@@ -26,13 +27,12 @@ from sdpa_graph.engines.hopper.maps import why_not_attention
 from sdpa_graph.engines.params import I32, Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import TensorArg, live_strides, tensor_arg
-from sdpa_graph.problems.attention import Forward
+from sdpa_graph.problems.attention import Attention, Forward
 from sdpa_graph.problems.dtypes import SIXTEEN_BIT, DataType
 from sdpa_graph.problems.operand import Operand
 
-# Up to this much K and V is read faster if it displaces itself in L2, not data that must first be written back. More
-# is read slower that way. Measured on an H200.
-_EVICT_FIRST_BYTES = 240e6
+_EVICT_FIRST_BYTES = 240_000_000  # measured on an H200
+_L2_LINE_BYTES = 128
 
 
 class KeysArg(Struct):
@@ -47,8 +47,10 @@ class DecodeParams(Struct):
     v: KeysArg
     blocks: Divisor  # of a cluster
     splits: Divisor  # of a column
-    columns: Divisor  # of a sequence
-    packed_heads: Divisor
+    columns: Divisor  # of a group
+    groups: Divisor  # of a sequence
+    queries: Divisor
+    group_heads: I32
     share: Divisor  # the pieces of rows that each block of a cluster finishes
     few_keys: I32  # a sequence with no more than these is the first to leave L2
     merge: passes.CombineArg
@@ -59,11 +61,34 @@ def _keys_arg(x: Operand, group: int) -> KeysArg:
     return KeysArg(tensor=tensor_arg(x, chunked=True), group=divisor(group), page_size=divisor(max(x.dim[2], 1)))
 
 
+def _few_keys(a: Attention) -> int:
+    """A little K and V is read faster if it displaces itself in L2, not data that must first be written back.
+
+    Much of it is read slower that way, and so are rows that share lines, since each line is then fetched twice.
+    """
+    if math.gcd(a.dim_qk, a.dim_v) * 2 % _L2_LINE_BYTES:
+        return 0
+    return _EVICT_FIRST_BYTES // (columns(a) * (a.dim_qk + a.dim_v) * 2)
+
+
+def _run(x: Operand, paged: bool) -> int:
+    """The keys of a tile that always lie in one page."""
+    return math.gcd(x.dim[2], KEYS) if paged else KEYS
+
+
 @functools.lru_cache(maxsize=256)
-def _kernel(warps: int, stages: int, features: Features, output: DataType) -> Kernel:
+def _kernel(warps: int, stages: int, k_run: int, v_run: int, features: Features, output: DataType) -> Kernel:
     config = DecodeConfig(warps, stages)
-    cfg = {"warps": warps, "stages": stages, "warp_bytes": warp_bytes(config, features), "max_cluster": MAX_CLUSTER}
-    definitions = features.source() + constants("Cfg", cfg | passes.partial_constants(features, output))
+    cfg = {
+        "warps": warps,
+        "stages": stages,
+        "k_run": k_run,
+        "v_run": v_run,
+        "warp_bytes": warp_bytes(config, features),
+        "max_cluster": MAX_CLUSTER,
+        **passes.partial_constants(features, output),
+    }
+    definitions = features.source() + constants("Cfg", cfg)
     size = shared_bytes(config, features)
     return assemble(config.name, "hopper/decode.h", DecodeParams, definitions, 32 * warps, size)
 
@@ -77,8 +102,8 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
             return f"it takes at most {ROWS} queries"
         if a.q.dtype not in SIXTEEN_BIT or a.dim_qk % 16 or a.dim_v % 16:
             return "it takes HALF and BFLOAT16, with head dims that are multiples of 16"
-        if a.block_mask or any(table and x.dim[2] % KEYS for x, table in ((a.k, a.k_table), (a.v, a.v_table))):
-            return f"it takes no block mask, and only pages that are a multiple of {KEYS}"
+        if a.block_mask:
+            return "it takes no block mask"
         if max(live_strides(x)[2] for x in (a.k, a.v)) >= 1 << 26:
             return "its offsets within a tile have 32 bits"
         return why_not_attention(problem, target)
@@ -94,21 +119,24 @@ class DecodeFamily(Family[Forward, DecodeConfig]):
 
     def program(self, problem: Forward, config: DecodeConfig, target: Target) -> Program:
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
-        splits, pack = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None, packed_heads(a)
+        splits = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None
         params = DecodeParams(
             q=tensor_arg(a.q, chunked=True),
             k=_keys_arg(a.k, a.k_group),
             v=_keys_arg(a.v, a.v_group),
             blocks=divisor(config.blocks),
             splits=divisor(config.splits),
-            columns=divisor(a.heads // pack),
-            packed_heads=divisor(pack),
-            share=divisor(ceil_div(pack * a.seq_q * a.dim_v // 4, config.blocks)),
-            few_keys=int(_EVICT_FIRST_BYTES / (columns(a) * (a.dim_qk + a.dim_v) * 2)),
+            columns=divisor(ceil_div(group_rows(a), ROWS)),
+            groups=divisor(a.heads // a.shared_group),
+            queries=divisor(a.seq_q),
+            group_heads=a.shared_group,
+            share=divisor(ceil_div(min(group_rows(a), ROWS) * a.dim_v // 4, config.blocks)),
+            few_keys=_few_keys(a),
             merge=passes.combine_arg(problem, splits),
             attention=args,
         )
-        kernel = _kernel(config.warps, config.stages, features, a.o.dtype)
+        runs = _run(a.k, features.paged_k), _run(a.v, features.paged_v)
+        kernel = _kernel(config.warps, config.stages, *runs, features, a.o.dtype)
         launches = [Launch(kernel, config.grid(a), params.pack(), config.blocks)]
         if splits:
             launches.append(passes.combine(problem, features, args, splits))

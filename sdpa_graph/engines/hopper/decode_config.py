@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from sdpa_graph.backends.device import Target
+from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper.shared import tile_bytes
@@ -27,13 +28,13 @@ class DecodeConfig(Config):
         return columns(a) * self.splits * self.blocks
 
 
-def packed_heads(a: Attention) -> int:
-    """Those of a column: the most heads that share K and V and whose queries fit in one tile's rows."""
-    return a.group_divisor(ROWS // a.seq_q)
+def group_rows(a: Attention) -> int:
+    """The queries of all the heads that share K and V. Up to a tile's rows of them are a column."""
+    return a.shared_group * a.seq_q
 
 
 def columns(a: Attention) -> int:
-    return a.batch * a.heads // packed_heads(a)
+    return a.batch * a.heads // a.shared_group * ceil_div(group_rows(a), ROWS)
 
 
 def stage_bytes(features: Features) -> int:

@@ -1,7 +1,7 @@
-// O = softmax(scores(Q K^T)) V for at most 16 rows, where the time goes to reading K and V or to waiting for them.
+// O = softmax(scores(Q K^T)) V for a few queries, where the time goes to reading K and V or to waiting for them.
 //
-// wgmma would spend 64 rows on them, one tile after another. Here each warp takes tiles of its own with mma.sync,
-// through a ring of its own, and the warps merge their results at the end.
+// wgmma would spend 64 rows on them, one tile after another. Here each warp holds a column's 16 rows of Q and O, takes
+// tiles of its own through a ring of its own, and multiplies with mma.sync. The warps merge their results at the end.
 #pragma once
 
 #include "hopper/decode_keys.h"
@@ -9,8 +9,8 @@
 
 using Element = Features::Element;
 using Layout = AccumulatorLayout<kKeys, false, false>;
-using K = KeySource<Features::kDimQk, Features::kPagedK>;
-using V = KeySource<Features::kDimV, Features::kPagedV>;
+using K = KeySource<Features::kDimQk, Features::kPagedK, Cfg::kKRun>;
+using V = KeySource<Features::kDimV, Features::kPagedV, Cfg::kVRun>;
 using Queries = u32[Features::kDimQk / 4];
 constexpr int kStageBytes = K::kTileBytes + V::kTileBytes;
 static_assert(Cfg::kStages * kStageBytes <= Cfg::kWarpBytes);
@@ -49,14 +49,9 @@ DEVICE void await_tile() {
   ptx::sync_warp();
 }
 
-DEVICE Column own_column(const DecodeParams& p) {
-  u32 rank = block_index(), split = divide(rank, p.blocks), pack = divide(split, p.splits), batch = divide(pack, p.columns);
-  return {sequence_of(p.attention, batch), int(pack * p.packed_heads.value), int(split), int(rank)};
-}
-
 DEVICE void run(const DecodeParams& p) {
   const AttentionArgs& a = p.attention;
-  const Column column = own_column(p);
+  const Column column(p);
   const Sequence& sequence = column.sequence;
   const Band band(a, sequence);
   const Range queries{0, a.seq_q}, keys = band.keys(queries);
@@ -66,14 +61,13 @@ DEVICE void run(const DecodeParams& p) {
   const Walk walk{(keys.begin / kKeys + turn) * kKeys, int(p.splits.value * p.blocks.value) * Cfg::kWarps * kKeys, keys.end};
   K k(p, p.k, a.k_pages, sequence, column.first_head, walk);
   V v(p, p.v, a.v_pages, sequence, column.first_head, walk);
-  k.look_ahead(0), v.look_ahead(0);
   const u32 ring = shared_at(warp * Cfg::kWarpBytes);
 
   Place<Layout> place{sequence.batch};
 #pragma unroll
   for (int l = 0; l < 2; ++l) {
-    u32 row = Layout::row(l) % 16;
-    place.line[l] = divide(row, p.packed_heads), place.head[l] = column.first_head + row;
+    Point row = column.row(Layout::row(l) % kRows);
+    place.head[l] = row.head, place.line[l] = row.query;
   }
   Queries q;
   load_queries(q, p, sequence, place);  // before the tiles, since reads return in order
@@ -94,7 +88,6 @@ DEVICE void run(const DecodeParams& p) {
   for (int step = 0, stage = 0; walk.has(step); ++step, stage = stage + 1 < Cfg::kStages ? stage + 1 : 0) {
     const int key = walk.key(step), later = step + Cfg::kStages;
     const u32 k_tile = ring + stage * kStageBytes, v_tile = k_tile + K::kTileBytes;
-    k.look_ahead(later), v.look_ahead(later);
     Scores<Layout> s = {};
     await_tile();
     multiply_keys(s, q, k_tile);
@@ -118,6 +111,6 @@ DEVICE void run(const DecodeParams& p) {
   }
 
 #pragma unroll
-  for (int l = 0; l < 2; ++l) merger.leave(Layout::row(l) % 16, l, o, softmax.total(l, function.unit()));
+  for (int l = 0; l < 2; ++l) merger.leave(Layout::row(l) % kRows, l, o, softmax.total(l, function.unit()));
   merger.finish();
 }

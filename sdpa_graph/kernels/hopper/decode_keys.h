@@ -5,7 +5,7 @@
 #include "common/sequence.h"
 #include "hopper/tile.h"
 
-constexpr int kKeys = 16;  // of a tile, which lies within one page
+constexpr int kKeys = 16;  // of a tile
 
 // The tiles that one warp takes.
 struct Walk {
@@ -14,40 +14,64 @@ struct Walk {
   DEVICE bool has(int step) const { return key(step) < end; }
 };
 
-template <int kFeatures, bool kPaged> class KeySource {
+// A tile is cut into runs of kRun keys, each of which lies within one page. A read of the page table waits behind every
+// tile in flight, so the table is read rarely and far ahead: each lane looks up one of the next 32 runs.
+template <int kFeatures, bool kPaged, int kRun> class KeySource {
+  static constexpr int kChunks = kFeatures / 8, kRuns = kKeys / kRun, kStepsPerLookup = kWaveSize / kRuns;
+
  public:
-  static constexpr int kChunks = kFeatures / 8, kTileBytes = ceil_div(kChunks, 8) * Tile<kKeys>::kPanelStride;
+  static constexpr int kTileBytes = ceil_div(kChunks, 8) * Tile<kKeys>::kPanelStride;
 
   DEVICE KeySource(const DecodeParams& p, const KeysArg& keys, const PagesArg& pages, const Sequence& sequence, int head, Walk walk)
       : t(keys.tensor), page_size(keys.page_size), table(pages, kPaged ? sequence.batch : 0), walk(walk),
         length(sequence.len_kv), listed(Features::kRagged ? length : p.attention.seq_kv),
         eviction(walk.end - walk.first <= p.few_keys ? ptx::Eviction::kFirst : ptx::Eviction::kNormal),
-        origin(row_of<Features::Element>(t, kPaged ? 0 : sequence.batch, quotient(head, keys.group), 0)) {}
-
-  // Call this before each step's `start`. A read of the table waits behind every tile in flight, so it is rare: each
-  // lane reads the page of one of the next 32 steps.
-  DEVICE void look_ahead(int step) {
-    if (!kPaged || step % kWaveSize || (Features::kRagged && !listed)) return;
-    entry = table.entry(quotient(lesser<u32>(walk.key(step + lane_index()), listed - 1), page_size));
+        origin(row_of<Features::Element>(t, kPaged ? 0 : sequence.batch, quotient(head, keys.group), 0)) {
+    if (kPaged) look_up(0);
   }
 
-  // Starts the step's tile, if it has one, as a group of its own. Rows past the length become zeros.
-  DEVICE void start(u32 to, int step) const {
-    if (walk.has(step)) {
-      u32 key = walk.key(step), rows = length - key, stride = t.stride[2] * sizeof(Features::Element), lane = u32(thread_index()) % kWaveSize;
-      i64 page = kPaged ? table.clamped(shuffle(entry, step % kWaveSize)) : 0;
-      if (kPaged) divide(key, page_size);
-      const char* tile = reinterpret_cast<const char*>(origin + page * t.stride[0] + key * t.stride[2]);
-#pragma unroll
-      for (int first = 0; first < kKeys * kChunks; first += kWaveSize) {
-        u32 chunk = first % kChunks + lane, row = first / kChunks + chunk / kChunks, column = chunk % kChunks;
-        ptx::copy_async(to + Tile<kKeys>{}.chunk(row, column), tile + (row * stride + column * 16), row < rows, eviction);
-      }
+  // Starts the tile of each step in turn, as a group of copies; past the walk's end, an empty group.
+  DEVICE void start(u32 to, u32 step) {
+    const bool looks_up = kPaged && step % kStepsPerLookup == 0;
+    if (looks_up) {
+      u32 key = own_key(step);
+      divide(key, page_size);
+      own_run = reinterpret_cast<u64>(origin + table.clamped(entry) * t.stride[0] + key * t.stride[2]);
     }
+    if (walk.has(step)) copy(to, step);
     ptx::copy_async_commit();
+    if (looks_up) look_up(step + kStepsPerLookup);
   }
 
  private:
+  // The first key of this lane's run, among those from `step` on.
+  DEVICE u32 own_key(u32 step) const {
+    u32 lane = u32(thread_index()) % kWaveSize;
+    return lesser<u32>(walk.key(step + lane / kRuns) + lane % kRuns * kRun, listed - 1);
+  }
+
+  DEVICE void look_up(u32 step) {
+    if (!Features::kRagged || listed) entry = table.entry(quotient(own_key(step), page_size));
+  }
+
+  DEVICE const char* run_of(u32 step, u32 row) const {
+    if (!kPaged) return reinterpret_cast<const char*>(origin + walk.key(step) * t.stride[2]);
+    int lane = step % kStepsPerLookup * kRuns + row / kRun;
+    return reinterpret_cast<const char*>(u64(shuffle(u32(own_run >> 32), lane)) << 32 | shuffle(u32(own_run), lane));
+  }
+
+  // Rows past the length become zeros. Rows padded by a chunk would spare the swizzle, but stream 5% slower.
+  DEVICE void copy(u32 to, u32 step) const {
+    const u32 rows = length - walk.key(step), stride = t.stride[2] * sizeof(Features::Element), lane = u32(thread_index()) % kWaveSize;
+    const char* only_run = kRuns == 1 ? run_of(step, 0) : nullptr;
+#pragma unroll
+    for (int first = 0; first < kKeys * kChunks; first += kWaveSize) {
+      u32 chunk = first % kChunks + lane, row = first / kChunks + chunk / kChunks, column = chunk % kChunks;
+      const char* run = kRuns == 1 ? only_run : run_of(step, row);
+      ptx::copy_async(to + Tile<kKeys>{}.chunk(row, column), run + (row % kRun * stride + column * 16), row < rows, eviction);
+    }
+  }
+
   const TensorArg& t;
   const Divisor& page_size;
   PageTable table;
@@ -56,5 +80,6 @@ template <int kFeatures, bool kPaged> class KeySource {
   u32 listed;  // the keys that the table is known to cover. Unless it is ragged, its first read need not wait for the length.
   ptx::Eviction eviction;
   const Features::Element* origin;
-  int entry = 0;
+  int entry = 0;  // of the table, for this lane's next run
+  u64 own_run = 0;
 };

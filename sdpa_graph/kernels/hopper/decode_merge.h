@@ -5,14 +5,8 @@
 #pragma once
 
 #include "common/partial.h"
-#include "hopper/tile.h"
-
-// The rows that share K and V: every query of a few heads. The heads of a query are adjacent.
-struct Column {
-  Sequence sequence;
-  int first_head;
-  int split, rank;  // which of the column's clusters this is, and which block of it
-};
+#include "hopper/block.h"
+#include "hopper/decode_column.h"
 
 class Merger {
   // A warp leaves its rows where its ring was. The total follows each, padded against bank conflicts.
@@ -20,13 +14,12 @@ class Merger {
     Piece pieces[kPieces];
     RowTotal total, padding[3];
   };
-  static_assert(16 * sizeof(Row) <= Cfg::kWarpBytes);
+  static_assert(kRows * sizeof(Row) <= Cfg::kWarpBytes);
   static constexpr int kBarrier = Cfg::kWarps * Cfg::kWarpBytes, kInbox = kBarrier + 16;
 
  public:
   DEVICE Merger(const DecodeParams& p, const Column& column)
-      : p(p), column(column), rows(p.packed_heads.value * p.attention.seq_q), share(p.share.value),
-        own{column.rank * share, lesser((column.rank + 1) * share, rows * kPieces)} {
+      : p(p), column(column), share(p.share.value), own{column.rank * share, lesser((column.rank + 1) * share, column.rows * kPieces)} {
     if (!clustered()) return;
     if (thread_index() == 0) {
       ptx::mbarrier_init(shared_at(kBarrier), 1);
@@ -39,7 +32,7 @@ class Merger {
   // A warp's own result for line `l` of its accumulator, which is row `row`.
   DEVICE void leave(int row, int l, const float (&o)[Features::kDimV / 2], RowTotal total) const {
     struct alignas(8) Pair { float at[2]; };
-    if (row >= rows) return;
+    if (row >= column.rows) return;
     Row& to = rows_of(thread_index() / kWaveSize)[row];
 #pragma unroll
     for (int j = 0; j < Features::kDimV / 8; ++j) reinterpret_cast<Pair*>(to.pieces)[4 * j + lane_index() % 4] = {o[4 * j + 2 * l], o[4 * j + 2 * l + 1]};
@@ -51,12 +44,12 @@ class Merger {
     sync_block();
     if (clustered()) {
 #pragma unroll 1
-      for (int unit = thread_index(); unit < rows * kPieces; unit += kThreads) send(unit, block_sum(unit));
+      for (int unit = thread_index(); unit < column.rows * kPieces; unit += kThreads) send(unit, block_sum(unit));
     }
 #pragma unroll 1
     for (u32 unit = own.begin + thread_index(); int(unit) < own.end; unit += kThreads) {
-      u32 head = unit / kPieces, query = divide(head, p.packed_heads);
-      const PieceOutput output(p.attention, p.merge, column.sequence, column.first_head + head, query, unit % kPieces);
+      const Point row = column.row(unit / kPieces);
+      const PieceOutput output(p.attention, p.merge, column.sequence, row.head, row.query, unit % kPieces);
       Partial sum = clustered() ? cluster_sum(unit) : block_sum(unit);
       if (p.merge.splits.count > 1) output.store(column.split, sum);
       else output.finish(sum, true);
@@ -93,7 +86,7 @@ class Merger {
   }
 
   const DecodeParams& p;
-  Column column;
-  int rows, share;
+  const Column& column;
+  int share;
   Range own;  // the units that this block finishes
 };
