@@ -12,7 +12,6 @@ from sdpa_graph.cli.bench.flags import Direction, parse
 
 SHRUNK_BY = 32
 _LENGTH_FLAGS = ("s", "s_k", "s_qpad", "s_kpad", "q_eff_lens", "kv_eff_lens")
-_CK_PAGE = 128
 _GRID = [(16384 // tokens, tokens) for tokens in (512, 1024, 2048, 4096, 8192, 16384)]
 _BF16 = {"prec": "bf16", "iperm": 0, "operm": 0}
 
@@ -29,9 +28,9 @@ class Entry(NamedTuple):
         return " ".join((self.direction, *(f"-{name}={value}" for name, value in spelled.items())))
 
     def case(self) -> Case:
-        """With normal data, and any page size: servers use smaller ones than CK's flag takes."""
+        """With normal data, and pages as servers use them: CK's flag takes no small ones, and no padded lengths."""
         page_size = self.flags.get("page_block_size", 0)
-        flags = parse(self.direction, shlex.split(self.command)[1:]) | {"page_block_size": page_size and _CK_PAGE}
+        flags = parse(self.direction, shlex.split(self.command)[1:]) | {"page_block_size": 0}
         return replace(make_case(self.direction, flags, lambda message: None), init=UNIT_NORMAL, page_size=page_size)
 
     def shrunk(self) -> "Entry":
@@ -105,6 +104,24 @@ _PROMPTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _served(batch: int, longest: int, page_size: int = 16) -> dict[str, Any]:
+    """A paged batch whose lengths fall with the square of a scrambled rank, so that a few are long."""
+    lengths = tuple(longest * (1 + (7 * n + 3) % batch) ** 2 // batch**2 + 1 for n in range(batch))
+    return {"b": batch, "s": 1, "s_k": longest + page_size, "kv_eff_lens": lengths, "page_block_size": page_size}
+
+
+_DECODES: dict[str, dict[str, Any]] = {
+    "Llama 3 8B, 8 served": {"h": 32, "h_k": 8, "d": 128, **_served(8, 32768)},
+    "Llama 3 8B, 96 served": {"h": 32, "h_k": 8, "d": 128, **_served(96, 4096)},
+    "Qwen2.5 7B, pages of 1": {"h": 28, "h_k": 4, "d": 128, **_served(24, 6000, page_size=1)},
+    "Gemma 2 9B, 12 served": {"h": 16, "h_k": 8, "d": 256, **_served(12, 4096)},
+    "Llama 3 70B, one chat": {"b": 1, "h": 64, "h_k": 8, "d": 128, "s": 1, "s_k": 11000},
+    "Llama 3 8B, 4 drafted": {"b": 6, "h": 32, "h_k": 8, "d": 128, "s": 4, "s_k": 3000, "mask": "b"},
+    "Falcon 7B": {"b": 20, "h": 71, "h_k": 1, "d": 64, "s": 1, "s_k": 2000},
+    "Whisper cross": {"b": 16, "h": 20, "d": 64, "s": 1, "s_k": 1500},
+}
+
+
 def _models(title: str, direction: Direction, shapes: Mapping[str, Mapping[str, Any]]) -> Iterator[Entry]:
     return (Entry(title, label, direction, {**_BF16, **flags}) for label, flags in shapes.items())
 
@@ -120,5 +137,6 @@ SUITES: dict[str, Callable[[], Iterator[Entry]]] = {
     "head-dims": _head_dims,
     "fp8": _fp8,
     "models": partial(_models, "Models, forward", "fwd", _MODELS | _PROMPTS),
+    "models-decode": partial(_models, "Models, decoding", "fwd", _DECODES),
     "models-backward": partial(_models, "Models, backward", "bwd", _MODELS),
 }

@@ -126,4 +126,5 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
     traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
     launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
-    return launches + cost.smooth_max(busy, traffic / cost.MEMORY_BYTES_PER_US)
+    partials = a.batch * a.heads * a.seq_q * a.dim_v * 8 * c.splits * (c.splits > 1)  # in fp32, written and read
+    return launches + cost.smooth_max(busy, traffic / cost.MEMORY_BYTES_PER_US) + partials / cost.MEMORY_BYTES_PER_US
