@@ -8,6 +8,7 @@
 #pragma once
 
 #include "hopper/matmul_work.h"
+#include "hopper/pipeline.h"
 #include "isa/opaque.h"
 
 enum LoadKind { kByRow, kByColumn, kByBoth };

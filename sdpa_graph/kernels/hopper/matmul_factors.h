@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper/matmul_work.h"
+#include "hopper/pipeline.h"
 
 using FactorRing = Ring<Shared::Factors, Cfg::kCluster>;
 
