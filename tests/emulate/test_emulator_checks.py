@@ -28,6 +28,7 @@ PRELUDE = """const bool bad = p.n;
              cluster_sync();
 """
 LOADED = "if (t == 0) mbarrier_arrive_expect(barrier, 1024), load(0, 0);"
+SENT = "if (t == 0) mbarrier_arrive_expect(barrier, 16), store_at(base, {}, barrier, !cluster_rank());"
 MULTIPLY = "wgmma_fence(); product(); wgmma_commit();"
 
 # The fault is there if `bad`. Two blocks of 128 threads form a cluster, with 4,104 bytes of shared memory each.
@@ -93,6 +94,39 @@ FAULTS = {
         "if (t == 0) mbarrier_arrive_at(barrier, !cluster_rank()); if (!bad) cluster_sync();",
         "exits while its shared memory|has exited",
     ),
+    "store_at outlives its target": (
+        SENT + "if (!bad) mbarrier_wait(barrier, 0);",
+        "exits while .* by a copy|has exited",
+    ),
+    "store_at read early": (
+        SENT + "if (bad) b[t] = words[0]; mbarrier_wait(barrier, 0); b[t] = words[0];",
+        "a race on shared(.|\n)*written by a copy that signals the mbarrier",
+    ),
+    "store_at past the cluster": (
+        SENT.replace("!cluster_rank()", "bad ? 2 : !cluster_rank()") + "mbarrier_wait(barrier, 0);",
+        "a cluster of 2 has no block of rank 2",
+    ),
+    "store_at with no proxy fence": (
+        SENT + "mbarrier_wait(barrier, 0); if (!bad) fence_async_shared();" + MULTIPLY + "wgmma_wait<0>();",
+        "no fence_async_shared",
+    ),
+    "cluster_wait with no arrival": ("if (!bad) cluster_arrive(); cluster_wait();", "without having arrived"),
+    "two cluster arrivals": ("cluster_arrive(); if (bad) cluster_arrive(); cluster_wait();", "again before it has"),
+    "write behind a relaxed arrival": (
+        "words[t] = t; if (bad) cluster_arrive(), cluster_wait(); else cluster_sync(); a[t] = words[t ^ 64];",
+        "a race on shared",
+    ),
+    "mbarrier_init with no fence": (
+        "if (t == 0) mbarrier_init(base, 1); if (!bad) fence_mbarrier_init();"
+        "cluster_arrive(); cluster_wait(); mbarrier_wait(base, 1);",
+        "first written by mbarrier_init",
+    ),
+    "mbarrier used before cluster_wait": (
+        "if (t == 0) mbarrier_init(base, 1), fence_mbarrier_init(); cluster_arrive(); sync_block();"
+        "if (!bad) cluster_wait(); if (t == 0 && block_index()) mbarrier_arrive_at(base, 0);"
+        "sync_warp(); if (bad) cluster_wait(); if (!block_index()) mbarrier_wait(base, 0);",
+        "first written by mbarrier_init|not initialised",
+    ),
     "no proxy fence": (
         "words[t] = 0; if (!bad) fence_async_shared(); sync_block();" + MULTIPLY + "wgmma_wait<0>();",
         "no fence_async_shared",
@@ -140,6 +174,11 @@ def test_registers_come_from_the_pool():
     run("sm_90", body, threads=384)
     with pytest.raises(DeviceError, match="grow_registers, from 168 to 240, with 40 to spare"):
         run("sm_90", body, threads=384, n=1)
+
+
+def test_store_at_needs_a_cluster():
+    with pytest.raises(DeviceError, match="needs a cluster of more than one block"):
+        run("sm_90", PRELUDE + "store_at(base, {}, barrier, 0);", shared=4104)
 
 
 def test_shared_memory_and_allocations_start_as_nan():

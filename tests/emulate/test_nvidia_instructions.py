@@ -190,6 +190,37 @@ def test_a_cluster_shares_loads_and_frees_them_remotely(monkeypatch):
         assert (got == tensor).all()
 
 
+def test_each_block_of_a_cluster_stores_to_all(monkeypatch):
+    sent = np.arange(6 * 3 * 64 * 4, dtype=np.int32).reshape(2, 3, 3, 64, 4)  # cluster, sender, receiver, thread
+    body = """u32 base = shared_address(shared), barrier = base + 3072;
+              if (t == 0) mbarrier_init(barrier, 1), mbarrier_arrive_expect(barrier, 3072), fence_mbarrier_init();
+              cluster_arrive();
+              Chunk* own = a + 192 * block_index() + t;
+              cluster_wait();
+              for (int to = 0; to < 3; ++to) store_at(base + 1024 * cluster_rank() + 16 * t, own[64 * to], barrier, to);
+              mbarrier_wait(barrier, 0);
+              for (int i = t; i < 192; i += 64) b[192 * block_index() + i] = reinterpret_cast<Chunk*>(shared)[i];"""
+    for _ in each_timing(monkeypatch, rounds=4):
+        got = np.zeros_like(sent)
+        run("sm_90", body, sent, got, threads=64, shared=3080, blocks=6, cluster=3, types="Chunk Chunk")
+        np.testing.assert_array_equal(got, sent.swapaxes(1, 2))
+
+
+def test_cluster_arrive_does_not_wait_and_an_exit_counts_as_one(monkeypatch):
+    """Block 1 cannot arrive until block 0 has gone past its own arrival, and block 2 never does."""
+    body = """if (cluster_rank() == 2) return;
+              while (cluster_rank() == 1 && !load_acquire(a)) pause();
+              if (t == 0) atomic_add(b, 1);
+              cluster_arrive();
+              store_release(a, 1);
+              cluster_wait();
+              c[cluster_rank()] = load_acquire(b);"""
+    for _ in each_timing(monkeypatch, rounds=2):
+        flag, arrived, seen = np.zeros((3, 2), np.int32)
+        run("sm_90", body, flag, arrived, seen, blocks=3, cluster=3)
+        assert seen.tolist() == [2, 2]
+
+
 def shared_operand(matrix, span, transposed):
     """Lays out (rows, 128 bytes of K) in CUTLASS's canonical way: the bytes, and four descriptors along K."""
     data = (matrix.T if transposed else matrix).copy().view(np.uint8)

@@ -70,17 +70,17 @@ static std::vector<char> read_runs(const std::vector<Run>& runs, int bytes) {
 }
 
 static void start_load(Lane& lane, u32 offset, const std::vector<char>& data, int swizzle_bytes, u32 barrier_address,
-                       u32 blocks) {
+                       u32 blocks, Use use = Use::kAsyncWrite) {
   if (!blocks) fail("a multicast names no block");
   const int bytes = data.size();
   for (; blocks; blocks &= blocks - 1) {
     const int rank = __builtin_ctz(blocks);
     Mbarrier& barrier = find_mbarrier(lane, barrier_address, rank);
     Block& block = lane.wave->block->cluster->blocks[rank];
-    block.visits[barrier.actor] = {~0u, barrier.actor, Use::kAsyncWrite, lane.site};
+    block.visits[barrier.actor] = {~0u, barrier.actor, use, lane.site};
     ++block.incoming_loads;
     auto land = [=, &barrier, &block, clock = lane.wave->clock, site = lane.site] {
-      const Access access{barrier.phase + 1, barrier.actor, Use::kAsyncWrite, site};
+      const Access access{barrier.phase + 1, barrier.actor, use, site};
       for (int i = 0; i < bytes; i += 16) {
         const u32 to = swizzle(offset + i, swizzle_bytes);
         check_order(block, to, 16, access, clock);
@@ -111,12 +111,14 @@ void bulk_load(u32 to, const void* from, int bytes, u32 barrier) noexcept {
   start_load(lane, offset, read_runs({run}, bytes), 0, barrier, 1 << lane.wave->block->rank);
 }
 
+// It is not the copy engine's own write, so a proxy fence must come before the engine or wgmma reads it.
 void store_at(u32 to, Chunk x, u32 barrier, int rank) noexcept {
   Lane& lane = CALLER();
+  if (machine->launch.cluster == 1) fail("store_at needs a cluster of more than one block");
   const char* data = reinterpret_cast<const char*>(&x);
   const u32 offset = shared_offset(*lane.wave->block, to, sizeof x, sizeof x, "store_at");
   find_mbarrier(lane, barrier, rank);  // checks the rank
-  start_load(lane, offset, {data, data + sizeof x}, 0, barrier, 1 << rank);
+  start_load(lane, offset, {data, data + sizeof x}, 0, barrier, 1 << rank, Use::kWrite);
 }
 
 static BulkStores& bulk_stores(Lane& lane) {

@@ -165,7 +165,9 @@ struct Wave {
   const char* operation = nullptr;  // that the gathered lanes are in
   Actor actor;
   std::optional<Actor> copy_actor;
+  std::optional<Actor> init_actor;  // its mbarrier_init n, from 1, is this actor's epoch n
   Clock clock;
+  Clock fenced_inits;  // all that a relaxed arrival at the cluster's barrier publishes
   int registers;
   const Mbarrier* passed = nullptr;  // the last that one of its lanes waited on, and the phase that it was then in
   u32 passed_phase = 0;
@@ -223,6 +225,7 @@ struct Cluster {
   std::deque<Block> blocks;
   std::vector<std::string> actors;  // their names
   Barrier barrier;
+  Clock published;  // by the arrivals that last opened the barrier
   int live_threads;
 
   Actor add_actor(std::string name) {
@@ -320,7 +323,6 @@ void sleep_until(Lane& lane, Sleepers& sleepers, const char* what, Ready ready, 
 // waves.cpp
 bool gather(Lane& lane, const char* operation, void* operands);
 void finish_reading_first(Wave& wave);
-void leave_cluster(Lane& lane);
 
 // The last lane of the wave to call this runs `execute`, for all of them. Operations differ by the address of their
 // name.
@@ -333,6 +335,9 @@ template <class Execute> void wave_wide(Lane& lane, const char* operation, void*
 template <class Operands> Operands& operands_of(const Wave& wave, int lane) {
   return *static_cast<Operands*>(wave.lanes[lane].operands);
 }
+
+// barriers.cpp
+void leave_cluster(Lane& lane);
 
 // memory.cpp
 void check_global(const void* at, size_t bytes, bool write);

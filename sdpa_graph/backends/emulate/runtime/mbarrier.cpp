@@ -41,12 +41,18 @@ Mbarrier& find_mbarrier(Lane& lane, u32 address, int rank) {
   return found->second;
 }
 
+// It writes as an actor of its own, so that it can be published without the wave's other accesses.
 void mbarrier_init(u32 address, int count) noexcept {
   Lane& lane = CALLER();
-  Block& block = *lane.wave->block;
+  Wave& wave = *lane.wave;
+  Block& block = *wave.block;
   const u32 offset = shared_offset(block, address, 8, 8, "an mbarrier");
   if (count < 1 || count > kMostPending) fail("an mbarrier counts from 1 to %d arrivals, not %d", kMostPending, count);
-  touch_shared(lane, offset, 8, Use::kWrite);
+  if (!wave.init_actor)
+    wave.init_actor = block.cluster->add_actor(text("mbarrier_init in wave %d of block %d", wave.index, block.index));
+  const Access access{wave.clock.over(*wave.init_actor) + 1, *wave.init_actor, Use::kWrite, lane.site};
+  check_order(block, offset, 8, access, wave.clock);
+  wave.clock.learn(access.actor, access.epoch);
   memcpy(block.seat.shared() + offset, &kMbarrierMark, 8);
   Mbarrier& barrier = block.mbarriers[offset];
   if (!barrier.sleepers.lanes.empty())
@@ -54,7 +60,12 @@ void mbarrier_init(u32 address, int count) noexcept {
   const Actor actor =
       block.cluster->add_actor(text("a copy that signals the mbarrier at offset %u of block %d", offset, block.index));
   barrier = {offset, actor, count, count};
-  for (Wave& wave : block.waves) wave.passed = nullptr;
+  for (Wave& each : block.waves) each.passed = nullptr;
+}
+
+void fence_mbarrier_init() noexcept {
+  Wave& wave = *CALLER().wave;
+  if (wave.init_actor) wave.fenced_inits.learn(*wave.init_actor, wave.clock.over(*wave.init_actor));
 }
 
 void mbarrier_arrive(u32 address, int expected_bytes, int rank) noexcept {

@@ -47,12 +47,13 @@ void copy_async_wait(int pending) noexcept;
 // ---- sm_90a
 void store_matrices(u32 address, const u32* r, int count, bool transposed) noexcept;
 void named_barrier(int id, int threads, bool wait) noexcept;
-void cluster_arrive() noexcept;
+void cluster_arrive(bool relaxed) noexcept;
 void cluster_wait() noexcept;
 void set_registers(int count, bool grow) noexcept;
 void fence_async_shared() noexcept;
 
 void mbarrier_init(u32 barrier, int count) noexcept;
+void fence_mbarrier_init() noexcept;
 void mbarrier_arrive(u32 barrier, int expected_bytes, int rank) noexcept;
 void mbarrier_wait(u32 barrier, u32 parity) noexcept;
 

@@ -14,9 +14,9 @@ DEVICE bool elect() {
 DEVICE void barrier_sync(int id, int threads) { emu::named_barrier(id, threads, true); }
 DEVICE void barrier_arrive(int id, int threads) { emu::named_barrier(id, threads, false); }
 DEVICE int cluster_rank() { return emu::place(emu::kRank); }
-DEVICE void cluster_arrive() { emu::cluster_arrive(); }
+DEVICE void cluster_arrive() { emu::cluster_arrive(true); }
 DEVICE void cluster_wait() { emu::cluster_wait(); }
-DEVICE void cluster_sync() { cluster_arrive(), cluster_wait(); }
+DEVICE void cluster_sync() { emu::cluster_arrive(false), emu::cluster_wait(); }
 template <int kCount> DEVICE void grow_registers() { emu::set_registers(kCount, true); }
 template <int kCount> DEVICE void shrink_registers() { emu::set_registers(kCount, false); }
 template <bool kTransposed> DEVICE void store_matrices(u32 address, const u32* r) {
@@ -28,7 +28,7 @@ DEVICE void store_two_matrices(u32 address, u32 first, u32 second) {
 }
 
 DEVICE void mbarrier_init(u32 barrier, int count) { emu::mbarrier_init(barrier, count); }
-DEVICE void fence_mbarrier_init() {}
+DEVICE void fence_mbarrier_init() { emu::fence_mbarrier_init(); }
 DEVICE void mbarrier_arrive(u32 barrier) { emu::mbarrier_arrive(barrier, 0, cluster_rank()); }
 DEVICE void mbarrier_arrive_expect(u32 barrier, int bytes) { emu::mbarrier_arrive(barrier, bytes, cluster_rank()); }
 DEVICE void mbarrier_arrive_at(u32 barrier, int rank) { emu::mbarrier_arrive(barrier, 0, rank); }
