@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--everywhere", action="store_true", help="run every engine test on every emulated chip too")
     parser.addoption("--last-skipped", action="store_true", help="run only the tests that the last run skipped")
     parser.addoption("--no-guards", action="store_true", help="allocate exactly, for compute-sanitizer to see overruns")
-    parser.addoption("--draws", type=int, default=60, help="how many cases the attention property test draws")
+    parser.addoption("--draws", type=int, default=60, help="how many cases each attention property test draws")
     parser.addoption(
         "--place",
         action="append",

@@ -4,12 +4,15 @@ import random
 
 import numpy as np
 from support.cases import BF16, E4M3, E5M2, F16, F32, TOKEN_TENSORS, Case
-from support.harness import check
-from support.places import EMULATED, emulated
+from support.harness import check, check_forward
+from support.places import EMULATED, HOPPER, emulated
 from support.score_mods import SCORE_MODS
 
+from sdpa_graph.engines.hopper.decode_config import DecodeConfig
 
-def draw_case(seed):
+
+def draw_case(seed, tokens=None):
+    """`tokens` fixes the numbers of queries and keys."""
     r = random.Random(seed)
 
     def sometimes(chance, *choices, otherwise=None):
@@ -18,13 +21,10 @@ def draw_case(seed):
     def length():
         return r.choice((1, r.randint(2, 17), r.choice((64, 128)) + r.randint(-1, 1), *r.sample(range(18, 300), 2)))
 
-    hk, b, sq, d = (
-        r.randint(1, 3),
-        r.randint(1, 3),
-        length(),
-        r.choice((32, 64, 64, 128, 128, 256, 8 * r.randint(1, 31))),
-    )
+    hk, b, sq = r.randint(1, 3), r.randint(1, 3), length()
+    d = r.choice((32, 64, 64, 128, 128, 256, 8 * r.randint(1, 31)))
     h, skv = hk * r.choice((1, 2, 3, 4)), r.choice((sq, length()))
+    sq, skv = tokens or (sq, skv)
     dtype = r.choice((F16, F16, F16, BF16, BF16, BF16, F32, E4M3, r.choice((E4M3, E5M2))))
     fp8 = dtype in (E4M3, E5M2)
     drawn = dict(
@@ -67,12 +67,33 @@ def draw_case(seed):
     return Case(**{name: value for name, value in drawn.items() if value is not None})
 
 
+def draw_decode(seed):
+    """A few queries against many keys, in a form that Hopper's decode family takes, and a config of that family."""
+    r = random.Random(f"decode {seed}")
+    case = draw_case(seed, tokens=(r.choice((1, r.randint(2, 16))), r.randint(1, 1500)))
+    d, dv = (16 * r.randint(1, 12) for _ in range(2))
+    case = case.but(d=d, dv=dv, dtype=r.choice((F16, BF16)), out_dtype=None, block_mask=False)
+    case = case.but(layout=r.choice(("bhsd", "bshd")), row_gap=r.choice((0, 8)))
+    if case.lens_q and r.random() < 0.7:
+        case = case.but(page=r.choice((16, r.randint(1, 48))), ragged=bool(case.ragged), packed_table=r.random() < 0.3)
+    return case, DecodeConfig(r.randint(1, 4), r.randint(1, 4), r.randint(1, 8), r.choice((1, 1, 2, 5)))
+
+
 def pytest_generate_tests(metafunc):
+    """By default, seed n is emulated in the nth of these places."""
+    places = (HOPPER,) * 4 if metafunc.function is test_drawn_decode else EMULATED
     seeds = range(metafunc.config.getoption("--draws"))
-    metafunc.parametrize("seed", [emulated(seed, *EMULATED[seed : seed + 1]) for seed in seeds])
+    metafunc.parametrize("seed", [emulated(seed, *places[seed : seed + 1]) for seed in seeds])
 
 
 def test_drawn_case(seed, place):
     case = draw_case(seed)
     print(case)  # shown on failure, ready to paste
     check(case, place, seed)
+
+
+def test_drawn_decode(seed, place):
+    """On hopper the config is named, because problems this small would seldom get their keys divided."""
+    case, config = draw_decode(seed)
+    print(case, config)
+    check_forward(case, place, config.name if place.engine == "hopper" else None, seed)
