@@ -1,33 +1,17 @@
 """What the hopper engine makes of attention on an H100 that is not here, and what NVRTC makes of its kernels."""
 
 import pytest
-from support.absent_chips import tensor
+from support.absent_chips import declare
+from support.cases import BF16, E4M3
 
-import sdpa_graph as sg
 from sdpa_graph.backends.compilers.nvrtc import Nvrtc
 from sdpa_graph.backends.compilers.resources import resources_of
 
-T = sg.data_type
 
-
-def plan_of(batch, queries, keys, dim, backward=False, dtype=T.BFLOAT16, kv_heads=8, **options):
-    graph = sg.pygraph(io_data_type=dtype, intermediate_data_type=T.FLOAT, sm_version=90)
-    q, k, v = (
-        tensor(graph, (batch, heads, tokens, dim))
-        for heads, tokens in ((32, queries), (kv_heads, keys), (kv_heads, keys))
-    )
-    if backward:
-        o, do = (tensor(graph, (batch, 32, queries, dim)) for _ in range(2))
-        stats = tensor(graph, (batch, 32, queries, 1)).set_data_type(T.FLOAT)
-        results = graph.sdpa_backward(q, k, v, o, do, stats, **options)
-    elif dtype == T.FP8_E4M3:
-        scales = (tensor(graph, (1, 1, 1, 1)).set_data_type(T.FLOAT) for _ in range(6))
-        results = graph.sdpa_fp8(q, k, v, *scales, generate_stats=False, **options)[:1]
-    else:
-        results = graph.sdpa(q, k, v, generate_stats=False, **options)[:1]
-    for result in results:
-        result.set_output(True)
-    return graph._ranked().best()
+def plan_of(batch, queries, keys, dim, backward=False, dtype=BF16, kv_heads=8, **options):
+    sizes = dict(b=batch, h=32, hk=kv_heads, sq=queries, skv=keys, d=dim)
+    options |= {} if backward else {"generate_stats": False}
+    return declare("sm_90", backward, **sizes, dtype=dtype, **options)._ranked().best()
 
 
 def test_a_short_decode_is_one_launch():
@@ -50,7 +34,7 @@ def test_a_model_needs_few_kernels_for_all_its_lengths(dim, kv_heads, backward):
         (4096, 128, {}),
         (4096, 256, {}),
         (1, 128, {}),
-        (4096, 128, {"dtype": T.FP8_E4M3}),
+        (4096, 128, {"dtype": E4M3}),
         (4096, 128, {"backward": True}),
     ],
     ids=["forward", "wide", "decode", "fp8", "backward"],

@@ -1,17 +1,14 @@
 """Runs a few lines of C++ as a kernel on an emulated chip."""
 
-import shutil
-
 import pytest
+from support.places import HOPPER, why_absent
 
 from sdpa_graph.backends.devices import open_device
 from sdpa_graph.backends.launch import Kernel, Launch
 from sdpa_graph.engines.params import I32, Address, Map, MappedTensor, Ptr, Struct
 from sdpa_graph.planning.kernel_cache import binary_for
 
-needs_compiler = pytest.mark.skipif(
-    not (shutil.which("g++") or shutil.which("clang++")), reason="emulation needs a C++ compiler"
-)
+needs_compiler = pytest.mark.skipif(bool(why_absent(HOPPER)), reason=str(why_absent(HOPPER)))
 
 
 class Params(Struct):

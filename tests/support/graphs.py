@@ -10,7 +10,7 @@ from sdpa_graph.engines import registry
 from sdpa_graph.engines.family import Config, Engine, Family, Program
 from sdpa_graph.engines.host import HOST
 from sdpa_graph.problems.attention import Forward
-from sdpa_graph.problems.layout import dense_strides
+from support.storage import dense_strides
 
 Q, K, V, OUT, STATS = range(1, 6)
 DIM, SCALE = (2, 2, 24, 64), 0.125

@@ -1,13 +1,14 @@
 """A place is a device and one of its engines."""
 
 import functools
-import shutil
 from typing import NamedTuple
 
 import pytest
 
 from sdpa_graph.backends.detection import survey_cuda, survey_hip
 from sdpa_graph.backends.devices import open_device
+from sdpa_graph.backends.emulate.toolchain import toolchain
+from sdpa_graph.errors import CompileError
 
 
 class Place(NamedTuple):
@@ -37,8 +38,11 @@ PLACES = (CPU, *EMULATED, Place("cuda", "hopper"), Place("cuda", "portable"), Pl
 
 @functools.cache
 def why_absent(place):
-    if place.is_emulated and not any(map(shutil.which, ("c++", "g++", "clang++"))):
-        return "emulation needs a C++ compiler"
+    if place.is_emulated:
+        try:
+            toolchain()
+        except CompileError as error:
+            return str(error)
     if place.is_gpu:
         present, obstacle = (survey_cuda if place.device == "cuda" else survey_hip)()
         if not present or obstacle:
