@@ -125,7 +125,7 @@ def test_transposing_read():
     got = np.zeros((4, 16, 4), np.int16)
     body = """auto* lds = reinterpret_cast<Vector<8>::Type*>(shared);
               lds[63 - t] = a[t];
-              __builtin_amdgcn_wave_barrier();
+              __builtin_amdgcn_s_barrier();
               b[t] = __builtin_amdgcn_ds_read_tr16_b64_v4i16(lds + 63 - t);"""
     options = {"shared": 512, "types": "Vector<8>::Type Vector<8>::Type"}
     run("gfx950", body, blocks, got, **options)

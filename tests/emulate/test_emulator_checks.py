@@ -146,7 +146,12 @@ FAULTS = {
         "wgmma_fence(); Wgmma<f16, 8>::run<false>(d, r, tile + 256 * bad, false); wgmma_commit(); wgmma_wait<0>();",
         "wgmma's B touches 16 bytes at offset",
     ),
-    "registers nobody gave up": (
+    "descriptors that differ": (
+        "wgmma_fence(); Wgmma<f16, 8>::run<false>(d, r, tile + (bad && t > 63), 0); wgmma_commit(); wgmma_wait<0>();",
+        "must all issue the same wgmma",
+    ),
+    "oversized shift": ("a[0] = 1u << (31 + bad);", "a shift by 32 is undefined"),
+    "growing to fewer registers": (
         "if (t < 64) shrink_registers<24>(); else if (bad) grow_registers<248>();",
         "cannot grow from 256 registers to 248",
     ),

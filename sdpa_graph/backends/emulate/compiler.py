@@ -23,6 +23,8 @@ _GCC_FLAGS = ("-fstack-reuse=none", "--param=tsan-instrument-func-entry-exit=0",
 # With AVX-512, g++ 12 applies the condition of `scalar ? vector : vector` to the first element alone.
 _GCC_FLAGS_X86 = ("-mno-avx512f",) if platform.machine() == "x86_64" else ()
 _CLANG_FLAGS = ("-Xclang", "-disable-lifetime-markers", "-fno-sanitize-thread-func-entry-exit")
+# A step of its own, or the driver would add the sanitizers' own libraries.
+_LINK = ("-shared", "-nodefaultlibs", "kernel.o", "runtime.so", "-lm", "-lc", "-lgcc", "-Wl,-z,defs", "-o", "kernel.so")
 
 
 def _target_macros(arch: Architecture) -> tuple[str, ...]:
@@ -51,21 +53,7 @@ class HostCompiler:
             tools.run(
                 purpose, *tools.flags, *self._flags, f"-fdebug-prefix-map={folder}=.", "-c", "kernel.cpp", folder=folder
             )
-            # Linked apart, or the driver would add the sanitizers' own libraries.
-            tools.run(
-                purpose,
-                "-shared",
-                "-nodefaultlibs",
-                "kernel.o",
-                "runtime.so",
-                "-lm",
-                "-lc",
-                "-lgcc",
-                "-Wl,-z,defs",
-                "-o",
-                "kernel.so",
-                folder=folder,
-            )
+            tools.run(purpose, *_LINK, folder=folder)
             _logger.info(
                 "compiled %s for emulate:%s in %.2f s", kernel.name, self._arch.name, time.perf_counter() - start
             )

@@ -1,5 +1,4 @@
-// wgmma: D (64 x N) = A (64 x 32 bytes) * B (32 bytes x N), by four waves, of which wave w holds rows 16 w to 16 w
-// + 15.
+// wgmma: D (64 x N) = A (64 x 32 bytes) * B (32 bytes x N), by four waves. Wave w holds the 16 rows from 16 w on.
 //
 // A product takes effect when its last wave has issued it, or when a wave waits for it. Layouts are from the PTX ISA's
 // "Shared Memory Matrix Layout" and "Matrix Descriptor Format"; they agree with CUTLASS's make_gmma_desc.
@@ -152,11 +151,9 @@ struct WgmmaOperands { float* d; const u32* a_registers; u64 a, b; bool accumula
 static void check_same(const Product& product, const WgmmaKind& kind, const WgmmaOperands& operands) {
   if (product.kind.n != kind.n || product.kind.format != kind.format || product.a != operands.a ||
       product.b != operands.b || product.accumulate != operands.accumulate)
-    fail(
-        "the threads of a warpgroup must all issue the same wgmma: descriptors %#llx and %#llx and N = %d here, but "
-        "%#llx "
-        "and %#llx and N = %d at @%x;",
-        operands.a, operands.b, kind.n, product.a, product.b, product.kind.n, product.site);
+    fail("the threads of a warpgroup must all issue the same wgmma: descriptors %#llx and %#llx and N = %d here, "
+         "but %#llx and %#llx and N = %d at @%x;",
+         operands.a, operands.b, kind.n, product.a, product.b, product.kind.n, product.site);
 }
 
 static void issue(Lane& lane, const WgmmaKind& kind, const WgmmaOperands& mine) {

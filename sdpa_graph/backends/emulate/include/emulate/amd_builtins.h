@@ -22,12 +22,9 @@ DEVICE u16 __builtin_amdgcn_workgroup_size_x() { return emu::place(emu::kThreads
 DEVICE u32 __builtin_amdgcn_grid_size_x() { return u32(emu::place(emu::kBlocks)) * emu::place(emu::kThreads); }
 
 DEVICE void __builtin_amdgcn_s_barrier() { emu::sync_block(); }
-DEVICE void __builtin_amdgcn_wave_barrier() { emu::sync_wave(); }
 DEVICE void __builtin_amdgcn_s_sleep(int) { emu::pause(); }
 template <class... Spaces> DEVICE void __builtin_amdgcn_fence(int, const char*, Spaces...) {}
 DEVICE void __builtin_amdgcn_sched_barrier(int) {}
-DEVICE void __builtin_amdgcn_sched_group_barrier(int, int, int) {}
-DEVICE void __builtin_amdgcn_s_setprio(short) {}
 #define __builtin_trap() emu::trap()
 
 // ---- Atomics
