@@ -9,7 +9,7 @@ from sdpa_graph.errors import cudnnGraphNotSupportedError
 from sdpa_graph.limits import MAX_DIM, MAX_INT64
 from sdpa_graph.nodes.node import Options
 from sdpa_graph.nodes.ports import FLOAT, INDEX, Ports, Types
-from sdpa_graph.problems.attention import Attention, Band, Fp8Inputs, Lengths, MaskDropout, RandomDropout
+from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Band, Fp8Inputs, Lengths, MaskDropout, RandomDropout
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.problems.expression import Expression
 from sdpa_graph.problems.layout import Extents
@@ -25,7 +25,7 @@ FP8_INPUTS = ("Descale_Q", "Descale_K", "Descale_V", "Descale_S", "Scale_S")
 ONE = (1, 1, 1, 1)
 _INT32 = (DataType.INT32,)
 _FLOAT32_MAX = 3.4028234663852886e38
-_BLOCK, _BLOCKS_PER_BYTE = 128, 8
+_BLOCKS_PER_BYTE = 8
 
 
 class AttentionOptions(Options):
@@ -190,7 +190,7 @@ def lower_attention(
     if bias and bias.dtype == DataType.BOOLEAN:
         ports.unsupported(f"{ports.label('Bias')} is BOOLEAN; use a float bias of 0 and -inf, or a score_mod")
     ports.expect_broadcast("Bias", bias, scores)
-    blocks = (batch, heads, -(-seq_q // _BLOCK), -(-seq_kv // (_BLOCK * _BLOCKS_PER_BYTE)))
+    blocks = (batch, heads, -(-seq_q // MASK_BLOCK), -(-seq_kv // (MASK_BLOCK * _BLOCKS_PER_BYTE)))
     rng_dump = ports.wanted("RNG_DUMP", scores)
     return Attention(
         q=qkv.q,

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from sdpa_graph.problems.expression import Expression
 from sdpa_graph.problems.operand import Operand, Scalar
 
+MASK_BLOCK = 128  # queries and keys for each bit of a block mask, as in kernels/common/mask.h
+
 
 @dataclass(frozen=True, slots=True)
 class Band:

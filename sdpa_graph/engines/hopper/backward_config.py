@@ -18,7 +18,7 @@ from sdpa_graph.engines.hopper.shared import (
     scratch_region,
     tile_bytes,
 )
-from sdpa_graph.problems.attention import Attention, Backward
+from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Backward
 
 WARPGROUPS = 2
 RESIDENT = WARPGROUPS * WARPGROUP_ROWS
@@ -149,7 +149,7 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
             return "adding to dQ in any order is not deterministic"
         if a.block_mask and c.ordered:
             return "a block mask would leave gaps in the order of additions to dQ"
-    if a.block_mask and any(RESIDENT % one.stream for one in passes_of(c, features)):
+    if a.block_mask and any(MASK_BLOCK % one.stream for one in passes_of(c, features)):
         return "a tile would straddle blocks of the block mask"
     if c.staged_bias and not can_stage_bias(a):
         return "only an aligned 16-bit bias is staged"

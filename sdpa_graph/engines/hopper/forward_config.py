@@ -18,11 +18,10 @@ from sdpa_graph.engines.hopper.shared import (
     scratch_region,
     tile_bytes,
 )
-from sdpa_graph.problems.attention import Attention, Forward
+from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
 
 MAX_SPLITS = 256
-_MASK_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return f"{c.pack} heads do not share one head of K and of V"
     if c.items(a) >= 1 << 30:
         return "there are more items than the schedule can count"
-    if a.block_mask and (c.pack > 1 or _MASK_BLOCK % c.keys or _MASK_BLOCK % c.item_queries):
+    if a.block_mask and (c.pack > 1 or MASK_BLOCK % c.keys or MASK_BLOCK % c.item_queries):
         return "a tile would straddle blocks of the block mask"
     if c.bias_stages and (c.pack > 1 or features.fp8 or not can_stage_bias(a)):
         return "only an aligned 16-bit bias of unpacked 16-bit heads is staged"

@@ -10,10 +10,8 @@ from sdpa_graph.engines.host.dropout import dropout_weights
 from sdpa_graph.engines.host.expression import Evaluator
 from sdpa_graph.engines.host.memory import ALL, Array, Memory, Region, convert, rounded
 from sdpa_graph.engines.host.sequences import read_tokens
-from sdpa_graph.problems.attention import Attention, Fp8Inputs
+from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Fp8Inputs
 from sdpa_graph.problems.dtypes import DataType
-
-_MASK_TILE = 128  # queries and keys for each bit of a block mask
 
 
 def _coordinates(part: slice) -> Array:
@@ -67,7 +65,7 @@ class Scorer:
             scores -= _alibi_slopes(_coordinates(slab.heads), a.heads)[:, None, None] * distance.astype(np.float32)
         self._mask_band(slab, region, scores)
         if a.block_mask:
-            rows, columns = (_coordinates(part) // _MASK_TILE - part.start // _MASK_TILE for part in region[2:])
+            rows, columns = (_coordinates(part) // MASK_BLOCK - part.start // MASK_BLOCK for part in region[2:])
             np.copyto(scores, -np.inf, where=~self._kept_tiles(region).take(rows, 2).take(columns, 3))
         return products, scores
 
@@ -114,6 +112,6 @@ class Scorer:
     def _kept_tiles(self, region: Region) -> Array:
         """The block mask's bit for each tile that `region` touches."""
         assert self.attention.block_mask is not None
-        rows, columns = (slice(part.start // _MASK_TILE, ceil_div(part.stop, _MASK_TILE)) for part in region[2:])
+        rows, columns = (slice(part.start // MASK_BLOCK, ceil_div(part.stop, MASK_BLOCK)) for part in region[2:])
         packed = self.memory.view(self.attention.block_mask, (*region[:2], rows, ALL))
         return np.unpackbits(packed.view(np.uint8), axis=3, bitorder="little").view(np.bool_)[..., columns]

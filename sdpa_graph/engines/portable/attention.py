@@ -12,12 +12,11 @@ from sdpa_graph.engines.params import I32, Struct
 from sdpa_graph.engines.portable.atoms import Atom, atom_for, why_no_atom
 from sdpa_graph.engines.portable.block import NEEDS_GPU, Block
 from sdpa_graph.engines.tensor_args import has_whole_chunks
-from sdpa_graph.problems.attention import Attention, Backward, Forward
+from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Backward, Forward
 from sdpa_graph.problems.dtypes import DataType
 
 _MAX_HEAD_DIM = 1024
 _MAX_SLICES = 16
-_MASK_BLOCK = 128
 
 C = TypeVar("C")
 
@@ -75,8 +74,8 @@ def why_not_attention(problem: Forward | Backward, target: Target) -> str | None
 def why_not_tiles(a: Attention, queries: int, keys: int, slices: int) -> str | None:
     if not 1 <= slices <= _MAX_SLICES:
         return f"slices is {slices}; use 1 to {_MAX_SLICES}"
-    if a.block_mask and max(queries, keys) > _MASK_BLOCK:
-        return f"with a block mask, a tile has at most {_MASK_BLOCK} queries and keys"
+    if a.block_mask and max(queries, keys) > MASK_BLOCK:
+        return f"with a block mask, a tile has at most {MASK_BLOCK} queries and keys"
     return None
 
 
