@@ -8,8 +8,8 @@ import numpy as np
 
 from sdpa_graph.backends.device import Device, Runner
 from sdpa_graph.backends.launch import WORKSPACE
-from sdpa_graph.engines.host.memory import convert
 from sdpa_graph.planning.arrays import TORCH_TYPES, Array, describe
+from sdpa_graph.problems.conversion import convert
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.lowered import Lowered
 from sdpa_graph.problems.operand import Operand

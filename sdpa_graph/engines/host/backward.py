@@ -6,11 +6,12 @@ import numpy as np
 
 from sdpa_graph.engines.host.blocks import Run, Slab, flops, grouped_product, grouped_sum, slabs
 from sdpa_graph.engines.host.expression import Evaluator
-from sdpa_graph.engines.host.memory import ALL, EVERYWHERE, Array, Memory, Region, convert, rounded, within
+from sdpa_graph.engines.host.memory import ALL, EVERYWHERE, Array, Memory, Region, within
 from sdpa_graph.engines.host.scores import Scorer
 from sdpa_graph.engines.host.sequences import checked_runs, fill_padding
 from sdpa_graph.engines.host.threads import spread
 from sdpa_graph.problems.attention import Backward, Fp8Backward
+from sdpa_graph.problems.conversion import convert, rounded
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.operand import Operand, Scalar
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from sdpa_graph.engines.host.memory import Array, Memory, Region, convert
+from sdpa_graph.engines.host.memory import Array, Memory, Region
+from sdpa_graph.problems.conversion import convert
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.expression import Apply, Argument, Cast, Constant, Expression, Index, Load
 from sdpa_graph.problems.symbols import inputs_of

@@ -7,7 +7,8 @@ import numpy as np
 
 from sdpa_graph.engines.host.blocks import pieces
 from sdpa_graph.engines.host.expression import Evaluator
-from sdpa_graph.engines.host.memory import Array, Memory, Region, rounded, within
+from sdpa_graph.engines.host.memory import Array, Memory, Region, within
+from sdpa_graph.problems.conversion import rounded
 from sdpa_graph.problems.expression import Argument, Expression
 from sdpa_graph.problems.matmul import Matmul, Pointwise
 from sdpa_graph.problems.operand import Operand

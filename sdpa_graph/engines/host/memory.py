@@ -1,4 +1,4 @@
-"""Operands as NumPy views of the caller's buffers, and the conversions between element types."""
+"""Operands as NumPy views of the caller's buffers."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -7,38 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sdpa_graph.problems.dtypes import FP8, INTEGRAL, NUMPY, DataType
+from sdpa_graph.problems.conversion import convert
+from sdpa_graph.problems.dtypes import NUMPY, DataType
 from sdpa_graph.problems.operand import Operand, Scalar
 
 Array = NDArray[Any]
 Region = tuple[slice, ...]  # a box of coordinates, with axes aligned to the right
 ALL = slice(None)
 EVERYWHERE = (ALL,) * 4
-_FP8_LARGEST = {DataType.FP8_E4M3: 448.0, DataType.FP8_E5M2: 57344.0}
-
-
-def convert(values: ArrayLike, dtype: DataType) -> Array:
-    """Floats round to the nearest float, and FP8 saturates. To an integer they truncate and saturate, and NaN gives 0.
-
-    Integers wrap. The result is `values` itself if that has the type already.
-    """
-    x, wanted = np.asarray(values), NUMPY[dtype]
-    if x.dtype == wanted:
-        return x
-    if dtype not in INTEGRAL or x.dtype.kind not in "iub":
-        x = x.astype(np.float32, copy=False)
-    if dtype in FP8:
-        x = np.clip(x, -_FP8_LARGEST[dtype], _FP8_LARGEST[dtype])
-    elif wanted.kind in "iu" and x.dtype.kind == "f":
-        limits = np.iinfo(wanted)
-        inside = np.maximum(np.nan_to_num(x), limits.min).astype(wanted)
-        x = np.where(x >= float(limits.max + 1), wanted.type(limits.max), inside)
-    return np.asarray(x).astype(wanted, copy=False)
-
-
-def rounded(values: Array, dtype: DataType) -> Array:
-    """The fp32 values that remain after a trip through `dtype`."""
-    return convert(convert(values, dtype), DataType.FLOAT)
 
 
 def within(operand: Operand, region: Region) -> Region:

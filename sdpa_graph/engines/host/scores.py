@@ -8,9 +8,10 @@ from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.host.blocks import Run, Slab, grouped_product, pieces, slabs
 from sdpa_graph.engines.host.dropout import dropout_weights
 from sdpa_graph.engines.host.expression import Evaluator
-from sdpa_graph.engines.host.memory import ALL, Array, Memory, Region, convert, rounded
+from sdpa_graph.engines.host.memory import ALL, Array, Memory, Region
 from sdpa_graph.engines.host.sequences import read_tokens
 from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Fp8Inputs
+from sdpa_graph.problems.conversion import convert, rounded
 from sdpa_graph.problems.dtypes import DataType
 
 

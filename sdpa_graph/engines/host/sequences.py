@@ -6,8 +6,9 @@ import numpy as np
 
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.host.blocks import Run
-from sdpa_graph.engines.host.memory import ALL, Array, Memory, Region, convert
+from sdpa_graph.engines.host.memory import ALL, Array, Memory, Region
 from sdpa_graph.problems.attention import Attention, MaskDropout
+from sdpa_graph.problems.conversion import convert
 from sdpa_graph.problems.dtypes import DataType
 from sdpa_graph.problems.operand import Operand
 
