@@ -14,9 +14,10 @@ from sdpa_graph.engines.hopper.shared import (
     WARPGROUP_ROWS,
     Region,
     SharedMemory,
-    register_split,
     scratch_region,
     tile_bytes,
+    why_not_registers,
+    why_not_shared,
 )
 from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Backward
 
@@ -153,10 +154,10 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
         return "a tile would straddle blocks of the block mask"
     if c.staged_bias and not can_stage_bias(a):
         return "only an aligned 16-bit bias is staged"
-    have = register_split(WARPGROUPS, c.lean)["consumer_registers"]
+    budget, widest = target.arch.shared_bytes, max(c.stream, c.dq_stream, a.dim_qk, a.dim_v)
     for one in passes_of(c, features):
-        if (need := shared_memory(c, one, features, target.arch.shared_bytes).size) > target.arch.shared_bytes:
-            return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
-        if (need := one.tile_registers(features) + 12) > have:
-            return f"it needs at least {need} registers, and a consumer has {have}"
+        if reason := why_not_shared(shared_memory(c, one, features, budget), budget):
+            return reason
+        if reason := why_not_registers(one.tile_registers(features) + 12, widest, WARPGROUPS, c.lean):
+            return reason
     return None

@@ -14,9 +14,10 @@ from sdpa_graph.engines.hopper.shared import (
     WARPGROUP_ROWS,
     Region,
     SharedMemory,
-    register_split,
     scratch_region,
     tile_bytes,
+    why_not_registers,
+    why_not_shared,
 )
 from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
@@ -112,9 +113,6 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return "a tile would straddle blocks of the block mask"
     if c.bias_stages and (c.pack > 1 or features.fp8 or not can_stage_bias(a)):
         return "only an aligned 16-bit bias of unpacked 16-bit heads is staged"
-    if (need := shared_memory(c, features).size) > target.arch.shared_bytes:
-        return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
-    have = register_split(c.warpgroups, c.lean)["consumer_registers"]
-    if (need := tile_registers(c, features) + 12) > have:
-        return f"it needs at least {need} registers, and a consumer has {have}"
-    return None
+    if reason := why_not_shared(shared_memory(c, features), target.arch.shared_bytes):
+        return reason
+    return why_not_registers(tile_registers(c, features) + 12, max(c.keys, a.dim_v), c.warpgroups, c.lean)

@@ -17,8 +17,9 @@ from sdpa_graph.engines.hopper.shared import (
     WARPGROUP_ROWS,
     Region,
     SharedMemory,
-    register_split,
     scratch_region,
+    why_not_registers,
+    why_not_shared,
 )
 from sdpa_graph.engines.tensor_args import has_whole_chunks, live_strides
 from sdpa_graph.limits import MAX_RANK
@@ -165,9 +166,6 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
         return "only an unsplit 16-bit C with contiguous, aligned rows goes through outboxes"
     if c.items(product) >= 1 << 30:
         return "there are more tiles than the schedule can count"
-    if (need := shared_memory(c, early_loads(product, c)).size) > target.arch.shared_bytes:
-        return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
-    have = register_split(c.warpgroups, False)["consumer_registers"]
-    if (need := c.tile_registers + 24) > have:
-        return f"it needs at least {need} registers, and a consumer has {have}"
-    return None
+    if reason := why_not_shared(shared_memory(c, early_loads(product, c)), target.arch.shared_bytes):
+        return reason
+    return why_not_registers(c.tile_registers + 24, c.columns, c.warpgroups, False)
