@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support import absent_chips
 from support.absent_chips import tensor
 
 import sdpa_graph as sg
@@ -67,6 +68,24 @@ def test_copies_no_factor_if_there_is_no_workspace():
     assert graph.explain().plan.startswith("hopper")
     graph.deselect_workspace_greater_than(0)
     assert graph.explain().plan.startswith("portable")
+
+
+@pytest.mark.parametrize("short_by", [0, 1, 112])
+def test_a_workspace_limit_holds_for_the_steps_together(short_by):
+    """Attention needs the most room, and the copies of the matmul's factors need the strictest alignment."""
+
+    def sizes(limit):
+        graph = absent_chips.declare("sm_90", backward=True)
+        graph.matmul(tensor(graph, (1, 63, 63)), tensor(graph, (1, 63, 63))).set_output(True)
+        graph.deselect_workspace_greater_than(limit)
+        graph.create_execution_plans([sg.heur_mode.A])
+        assert graph.explain().plan == graph.get_plan_name_at_index(0)
+        return [graph.get_workspace_size_plan_at_index(n) for n in range(graph.get_execution_plan_count())]
+
+    wanted = sizes(2**40)[0]
+    limited = sizes(wanted - short_by)
+    assert max(limited) <= wanted - short_by
+    assert (limited[0] == wanted) == (short_by == 0)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,10 @@ class Shortlist:
             yield from rank(engine, problem, self.target, refusals)
 
     def steps(self, n: int, refusals: list[Refusal] | None = None) -> Iterator[Step]:
-        """The ways to run problem n that pass the filters, best first."""
+        """The ways to run problem n that pass the filters, with plan 0's other steps, best first."""
+        return self._steps(n, [*self._leading[:n], *self._leading[n + 1 :]], refusals)
+
+    def _steps(self, n: int, others: Sequence[Step], refusals: list[Refusal] | None = None) -> Iterator[Step]:
         problem, filters, seen = self.lowered.problems[n], self.request.filters, set()
         selected = self._selected.get(n)
         if isinstance(selected, Refusal):
@@ -89,13 +92,14 @@ class Shortlist:
             seen.add(choice.config)
             if not (reason := filters.why_not_name(choice)):
                 step = Step(choice, choice.family.program(problem, choice.config, self.target))
-                if not (reason := self._why_not(problem, step)):
+                if not (reason := self._why_not(problem, step, others)):
                     yield step
             if reason and refusals is not None:
                 refusals.append(Refusal(choice.config.name, reason))
 
-    def _why_not(self, problem: Problem, step: Step) -> str | None:
-        if self._limit is not None and (need := Plan(self.lowered, self.target, [step]).workspace_bytes) > self._limit:
+    def _why_not(self, problem: Problem, step: Step, others: Sequence[Step]) -> str | None:
+        # Steps that each fit may not fit together: one can need the most room, and another the strictest alignment.
+        if self._limit is not None and (need := self._plan([*others, step]).workspace_bytes) > self._limit:
             return f"it needs a workspace of {need} bytes, and the limit is {self._limit}"
         if self.request.filters is NO_FILTERS:
             return None
@@ -106,18 +110,22 @@ class Shortlist:
         return Plan(self.lowered, self.target, steps, self._reserve)
 
     @cached_property
+    def _leading(self) -> list[Step]:
+        """Each problem's best step, up to the first problem that has none."""
+        steps: list[Step] = []
+        while len(steps) < len(self.lowered.problems) and (step := next(self._steps(len(steps), steps), None)):
+            steps.append(step)
+        return steps
+
+    @cached_property
     def _first(self) -> Plan | None:
-        steps = [step for n in range(len(self.lowered.problems)) if (step := next(self.steps(n), None))]
-        return self._plan(steps) if len(steps) == len(self.lowered.problems) else None
+        return self._plan(self._leading) if len(self._leading) == len(self.lowered.problems) else None
 
     def best(self) -> Plan:
         if self._first:
             return self._first
         refusals: list[Refusal] = []
-        for n in range(len(self.lowered.problems)):
-            refusals.clear()
-            if not any(self.steps(n, refusals)):
-                break
+        list(self.steps(len(self._leading), refusals))
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in dict.fromkeys(refusals))
         raise cudnnGraphNotSupportedError(f"no plan runs this graph on {describe_target(self.target)}:{reasons}")
 
@@ -125,7 +133,7 @@ class Shortlist:
     def plans(self) -> list[Plan]:
         if not (first := self._first):
             return []
-        best = [Step(*pair) for pair in zip(first.choices, first.programs, strict=True)]
+        best = self._leading
         others = [(n, s) for n in range(len(best)) for s in self.steps(n) if s.choice.config != best[n].choice.config]
         return [first, *(self._plan([*best[:n], step, *best[n + 1 :]]) for n, step in others)]
 
