@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from sdpa_graph import attention_graphs as uid
 from sdpa_graph.attention_graphs import Options
 from sdpa_graph.jax.primitive import run
+from sdpa_graph.limits import MAX_DIM
 
 _Arrays = dict[int, jax.Array]
 _TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -43,7 +44,7 @@ def dot_product_attention(
     window = local_window_size
     if window is not None:
         before, after = (window, window) if isinstance(window, int) else window
-        window = int(before), int(after)
+        window = min(int(before), MAX_DIM), min(int(after), MAX_DIM)  # no sequence is longer
     output, lse = _attend(query, key, value, *others, None if scale is None else float(scale), bool(is_causal), window)
     return (output, lse) if return_residual else output
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sdpa_graph.attention_graphs import Options
+from sdpa_graph.limits import MAX_DIM
 
 NO_WINDOW = (-1, -1)
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -95,6 +96,7 @@ def options(
             raise TypeError(f"window_size must be two ints, the keys seen before and after a query's own, not {window}")
         if min(window) < -1:
             raise ValueError(f"window_size is {window}, but each side must be at least 0, or -1 for no bound")
+        window = min(window[0], MAX_DIM), min(window[1], MAX_DIM)  # no sequence is longer
     if not type(bottom_right) is type(alibi) is bool:
         raise TypeError("bottom_right and alibi must be bools, so ALiBi's slopes cannot be given")
     return Options(scale, window[0], 0 if causal else window[1], bottom_right, alibi, softcap, dropout)

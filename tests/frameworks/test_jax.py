@@ -85,6 +85,11 @@ def test_drawn_arguments_agree_with_jax(seed):
     assert_agree(lambda attention, *x: attention(*x, **options), *normal(draw.choice(list(TOLERANCES)), *shapes))
 
 
+def test_a_window_wider_than_the_sequence_hides_nothing():
+    x = normal("float32", *[(1, 9, 2, 64)] * 3)
+    np.testing.assert_allclose(ours(*x, local_window_size=sys.maxsize), ours(*x), atol=1e-6)
+
+
 @pytest.mark.parametrize("axes", [(0, 0, 0, 0), (2, None, None, None), (None, None, None, 1)], ids=str)
 def test_vmap_inside_and_outside_grad(dtype, axes):
     shapes = [[2, 9, 4, 64], [2, 12, 2, 64], [2, 12, 2, 64], [1, 4, 9, 12]]

@@ -100,6 +100,12 @@ def test_extras(device, name):
     assert_agree(partial(ours, enable_gqa=True, **options), lambda *x: plain_attention(*x, **options)[0], *tensors)
 
 
+@pytest.mark.parametrize("window", [(sys.maxsize, -1), (sys.maxsize, sys.maxsize), (2**70, 2**70)], ids=str)
+def test_a_window_wider_than_the_sequence_hides_nothing(device, window):
+    tensors = randn(device, (1, 2, 70, 64), (1, 2, 9, 64), (1, 2, 9, 64))
+    assert_agree(partial(ours, window_size=window, bottom_right=True), lambda *x: plain_attention(*x)[0], *tensors)
+
+
 @pytest.mark.parametrize("results", [slice(None), slice(1, None)], ids=["both", "lse_alone"])
 def test_the_log_sum_exp_sinks_and_mask_are_differentiable_together(device, results):
     options = {"is_causal": True, "softcap": 3.0, "query_lengths": torch.tensor([40, 17], device=device)}
