@@ -25,6 +25,3 @@ template <class A> inline constexpr bool kSame<A, A> = true;
 template <bool kFirst, class A, class B> struct Chosen { using Type = A; };
 template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
 template <bool kFirst, class A, class B> using Choose = typename Chosen<kFirst, A, B>::Type;
-
-// A compile-time number as a function argument.
-template <int N> struct Int { static constexpr int kValue = N; };

@@ -216,6 +216,6 @@ DEVICE void run(const BackwardParams& p) {
   // The first pass waits for the deltas. A later one starts only after that, and needs nothing of the passes before it.
   if (p.is_first_pass) wait_for_previous_kernel();
   allow_next_kernel();
-  publish_barriers<1>();
+  publish_barriers();
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { Consumer(p, warpgroup).run(); });
 }

@@ -6,6 +6,7 @@
 
 #include "common/backward_rows.h"
 #include "hopper/bias.h"
+#include "hopper/load.h"
 #include "hopper/schedule.h"
 
 using Element = Features::Element;

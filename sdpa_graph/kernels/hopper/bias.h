@@ -1,7 +1,9 @@
 // Stages a 16-bit bias in shared memory, kQueries x kKeys at a time, and reads it back in the accumulator's layout.
 #pragma once
 
-#include "hopper/load.h"
+#include "common/scores.h"
+#include "hopper/pipeline.h"
+#include "hopper/tile.h"
 
 template <int kQueries, int kKeys> struct BiasTile {
   static constexpr int kPanels = ceil_div(kKeys, 64);

@@ -78,12 +78,12 @@ class Consumer {
       softmax.template move_max<true>(s, function.unit());
       if (kFollows) finish_pv(), store(finished);
     } else {
-      Scores<Layout> p;
-      softmax.template attempt<Cfg::kEarly>(p, s, function.unit(), [&] {
+      Scores<Layout> tried;
+      softmax.template attempt<Cfg::kEarly>(tried, s, function.unit(), [&] {
         if (Cfg::kEarly) v_ring.hold_order();
         finish_pv();
       });
-      keep(p, place);
+      keep(tried, place);
       if (softmax.accept()) return;
       place = place_of_tile();  // afresh, or dropout's choices would be saved for this rare path
       softmax.move_max(s, function.unit());
@@ -107,14 +107,18 @@ class Consumer {
     finish_pv();
     store(rows);
     if (!early) return;
-    while (v_ring.skip(), bias_ring.skip(), work.advance(a)) turns.take(), turns.pass(), k_ring.skip();
+    while (true) {
+      v_ring.skip(), bias_ring.skip();
+      if (!work.advance(a)) break;
+      turns.take(), turns.pass(), k_ring.skip();
+    }
     next = mailbox.receive(a);
   }
 
   // Leaves P for the next step's product with V.
-  DEVICE void keep(Scores<Layout>& p, const Place<Layout>& place) {
-    dropout.apply(a, p, place);
-    narrow<Element>(probabilities, p);
+  DEVICE void keep(Scores<Layout>& weights, const Place<Layout>& place) {
+    dropout.apply(a, weights, place);
+    narrow<Element>(probabilities, weights);
     pin(probabilities);
   }
 
@@ -221,7 +225,7 @@ DEVICE void run(const ForwardParams& p) {
     TransposedVRing().init(kTransposingWarps, kConsumerWarps);
     BiasRing().init(1, kConsumerWarps);
   }
-  publish_barriers<1>();
+  publish_barriers();
   if (Cfg::kSplit && !Features::kFp8) allow_next_kernel();
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { Consumer(p, warpgroup).run(); });
 }

@@ -3,6 +3,7 @@
 
 #include "common/forward_rows.h"
 #include "hopper/bias.h"
+#include "hopper/load.h"
 #include "hopper/schedule.h"
 
 using Element = Features::Element;

@@ -77,7 +77,7 @@ DEVICE void run(const MatmulParams& p) {
     FactorRing().init(2, 4 * kTeamWarpgroups);
     EarlyRing().init(1, 4 * kTeamWarpgroups);
   }
-  publish_barriers<1>();
+  publish_barriers();
   if (Cfg::kCluster > 1) ptx::cluster_arrive(), ptx::cluster_wait();
   allow_next_kernel(), wait_for_previous_kernel();  // for the passes that engines/hopper/matmul_passes.py adds
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { consume(p, warpgroup); });

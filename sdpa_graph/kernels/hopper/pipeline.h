@@ -116,11 +116,10 @@ template <int kWarpgroups, bool kEnabled> class Turns {
   int own, next;
 };
 
-// Makes the barriers that one thread has initialised visible to the block, or to its whole cluster.
-template <int kBlocks> DEVICE void publish_barriers() {
+// Makes the barriers that one thread has initialised visible to the block. A cluster must then arrive and wait too.
+DEVICE void publish_barriers() {
   ptx::fence_mbarrier_init();
-  if (kBlocks > 1) ptx::cluster_sync();
-  else sync_block();
+  sync_block();
 }
 
 // Runs produce(warp) in warpgroup 0 and consume(warpgroup) in the others, which get the registers that it gives up.

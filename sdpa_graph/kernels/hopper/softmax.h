@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/softmax.h"
+#include "isa/ptx_sm90.h"
 
 template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   using Base = OnlineSoftmax<Layout, kGainLog2>;

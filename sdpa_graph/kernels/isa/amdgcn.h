@@ -29,7 +29,6 @@ DEVICE char* shared_memory() { return dynamic_shared; }
 #define floorf __builtin_floorf
 #define ceilf __builtin_ceilf
 #define rintf __builtin_rintf
-#define truncf __builtin_truncf
 #define sqrtf __builtin_sqrtf
 #define copysignf __builtin_copysignf
 
