@@ -13,13 +13,11 @@ from sdpa_graph.engines.source import constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, live_strides, scalar_arg
 from sdpa_graph.limits import MAX_RANK
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
-from sdpa_graph.problems.expression import Argument, Expression
+from sdpa_graph.problems.expression import Expression
 from sdpa_graph.problems.matmul import Matmul
 from sdpa_graph.problems.operand import Operand
 
 MAX_LOADS = 32  # tensors that one kernel's expressions may read; with many more, the arguments would outgrow 4 KB
-
-_IDENTITY = Expression((Argument(),))
 
 
 class StridedArg(Struct):
@@ -74,7 +72,7 @@ def why_not_loads(operands: Sequence[Operand]) -> str | None:
 def expression_source(
     name: str, expression: Expression | None, operands: tuple[Operand, ...], stored_as: DataType
 ) -> str:
-    return function_source(name, expression or _IDENTITY, operands, precise=True, stored_as=stored_as)
+    return function_source(name, expression, operands, precise=True, stored_as=stored_as)
 
 
 def matmul_loads(problem: Matmul) -> tuple[Operand, ...]:
@@ -123,4 +121,4 @@ def matmul_args(
 def tile_count(problem: Matmul, rows: int, columns: int) -> int:
     """The tiles that `ProductTile` numbers."""
     *batch, m, n = problem.c.dim
-    return math.prod(batch) * -(-m // rows) * -(-n // columns)
+    return math.prod(batch) * ceil_div(m, rows) * ceil_div(n, columns)

@@ -13,11 +13,12 @@ from sdpa_graph.problems.symbols import inputs_of
 from sdpa_graph.problems.value_types import typed_steps
 
 _VALUE_TYPES = CPP_TYPES | {DataType.BOOLEAN: "bool"}
+_IDENTITY = Expression((Argument(),))
 
 
 def function_source(
     name: str,
-    expression: Expression,
+    expression: Expression | None,
     operands: Sequence[Operand],
     precise: bool = False,
     stored_as: DataType = DataType.FLOAT,
@@ -26,11 +27,12 @@ def function_source(
 
     The arguments are x0 * scale and x1. `in` does all addressing: `operands[n]` is `in.template load<T>(n)`, or if it
     has one element `in.scalar(n)` (a float) or `in.integer(n)` (an i64), and a coordinate is `in.index(axis)`.
+    With no expression, the function returns its first argument.
 
     Unless `precise`, what depends on an argument takes each op's cheap form, which suits scores of 16-bit inputs.
     With `stored_as`, the function returns that type in place of float, so that an integer result stays exact.
     """
-    steps, lines, varies = typed_steps(expression), [], list[bool]()
+    steps, lines, varies = typed_steps(expression or _IDENTITY), [], list[bool]()
     for position, (step, dtype, input_types, op) in enumerate(steps):
         varies.append(isinstance(step, Argument) or any(varies[n] for n in inputs_of(step)))
         match step:

@@ -10,13 +10,11 @@ from sdpa_graph.engines.source import constants
 from sdpa_graph.engines.tensor_args import ScalarArg, TensorArg, scalar_arg, tensor_arg
 from sdpa_graph.problems.attention import Attention, Backward, Forward, MaskDropout, RandomDropout
 from sdpa_graph.problems.dtypes import DataType
-from sdpa_graph.problems.expression import Argument, Expression
+from sdpa_graph.problems.expression import Expression
 from sdpa_graph.problems.operand import Operand
 
 MAX_CAPTURED = 16  # tensors that a score_mod may read; with more, the arguments would outgrow 4 KB
 MAX_TOKENS = 1 << 28  # so that sums of a few token indices and band bounds fit an int
-
-_IDENTITY = Expression((Argument(),))
 
 
 @dataclass(frozen=True, eq=False)  # `features_of` shares them, so caches can key them by identity
@@ -72,8 +70,8 @@ def _score_mod_source(
 ) -> str:
     return (
         '#include "common/pointwise.h"\n'
-        + function_source("score_mod", mod or _IDENTITY, operands, precise)
-        + function_source("score_mod_gradient", gradient or _IDENTITY, operands, precise)
+        + function_source("score_mod", mod, operands, precise)
+        + function_source("score_mod_gradient", gradient, operands, precise)
     )
 
 

@@ -10,8 +10,6 @@ CYCLES_PER_US = 1700.0
 FLOPS_PER_CYCLE = 4096  # of one multiprocessor, in 16 bits
 EXPS_PER_CYCLE = 16
 MEMORY_BYTES_PER_US = 2.9e6
-BLOCK_BYTES_PER_US = 6e4  # the most that one multiprocessor draws from memory
-MEMORY_LATENCY_US = 1.0  # under load
 LAUNCH_US = 4.0
 OVERLAPPED_LAUNCH_US = 2.0
 

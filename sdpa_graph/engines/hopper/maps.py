@@ -10,7 +10,7 @@ from sdpa_graph.problems.attention import Attention, Backward, Forward
 from sdpa_graph.problems.dtypes import SIXTEEN_BIT
 from sdpa_graph.problems.operand import Operand
 
-MAX_DIM = 256
+_MAX_HEAD_DIM = 256
 _MAX_STRIDE_BYTES = 1 << 40
 _MAX_ROWS = 1 << 36  # of queries or keys in a problem, so that its items can be counted in an int
 _CLIPPED_EXTENT = 1 << 30
@@ -35,8 +35,8 @@ def why_not_attention(problem: Forward | Backward, target: Target) -> str | None
     a = problem.attention
     if reason := why_not_hopper(target) or why_not_on_gpu(problem):
         return reason
-    if max(a.dim_qk, a.dim_v) > MAX_DIM or a.dim_qk % 8 or a.dim_v % 8:
-        return f"head dims {a.dim_qk} and {a.dim_v} are not both multiples of 8 up to {MAX_DIM}"
+    if max(a.dim_qk, a.dim_v) > _MAX_HEAD_DIM or a.dim_qk % 8 or a.dim_v % 8:
+        return f"head dims {a.dim_qk} and {a.dim_v} are not both multiples of 8 up to {_MAX_HEAD_DIM}"
     if a.batch * a.heads * (max(a.seq_q, a.seq_kv) + 256) > _MAX_ROWS:
         return "the problem has more tiles than the schedule can count"
     for tensor in row_tensors(problem):

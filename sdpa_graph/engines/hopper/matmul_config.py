@@ -15,6 +15,7 @@ from sdpa_graph.engines.hopper.matmul_passes import passes_of
 from sdpa_graph.engines.hopper.shared import (
     PANEL_BYTES,
     WARPGROUP_ROWS,
+    WARPGROUP_THREADS,
     Region,
     SharedMemory,
     scratch_region,
@@ -65,7 +66,7 @@ class MatmulConfig(Config):
     @property
     def tile_registers(self) -> int:
         """What a consumer thread spends on sums, and on a tile that waits."""
-        sums = max(self.rows, WARPGROUP_ROWS) * self.columns * self.teams // (128 * self.warpgroups)
+        sums = max(self.rows, WARPGROUP_ROWS) * self.columns * self.teams // (WARPGROUP_THREADS * self.warpgroups)
         return sums + sums // 2 * self.deferred
 
     @property
