@@ -35,10 +35,9 @@ class Consumer {
       if (!Cfg::kSkips) break;
     }
     turns.finish();
-    if (Features::kFp8 && !Cfg::kSplit) {
-      wait_for_previous_kernel();
-      raise_amax(p.rows.amax_s, amax_s), raise_amax(p.rows.amax_o, amax_o);
-    }
+    // The launch before zeroes the amaxes. With splits the one after raises them, and it waits for this launch alone.
+    if (Features::kFp8) wait_for_previous_kernel();
+    if (Features::kFp8 && !Cfg::kSplit) raise_amax(p.rows.amax_s, amax_s), raise_amax(p.rows.amax_o, amax_o);
   }
 
  private:
