@@ -22,6 +22,7 @@ FORWARD = {
     "fp8_in_96_keys": (ForwardConfig(3, keys=96), CAUSAL.but(dtype=E4M3, d=64)),
     "claims_items": (ForwardConfig(2, keys=64, q_stages=2, dynamic=True), PADDED.but(right=None, bottom_right=False)),
     "splits_pages": (ForwardConfig(1, keys=64, pack=3, splits=5), PAGED),
+    "zeroes_amaxes_before_a_merge": (ForwardConfig(1, splits=3), Case(b=1, h=1, sq=1, skv=300, dtype=E4M3)),
     "decodes_in_a_cluster": (DecodeConfig(2, stages=3, blocks=3), PAGED),
     "decodes_in_several_clusters": (DecodeConfig(2, stages=2, blocks=2, splits=3), PAGED.but(score_outputs=True)),
     "decodes_with_idle_blocks": (DecodeConfig(1, blocks=8), Case(h=2, sq=1, skv=40, d=16)),

@@ -1,4 +1,4 @@
-"""What the hopper engine makes of attention on an H100 that is not here, and what NVRTC makes of its kernels."""
+"""What the hopper engine makes of attention on a chip that is not here, and what NVRTC makes of its kernels."""
 
 import pytest
 from support.absent_chips import declare
@@ -17,6 +17,11 @@ def plan_of(batch, queries, keys, dim, backward=False, dtype=BF16, kv_heads=8, *
 def test_a_short_decode_is_one_launch():
     plan = plan_of(1, 1, 4096, 128)
     assert plan.name.startswith("hopper_decode") and len(plan.launches) == 1
+
+
+def test_one_kernel_decodes_every_batch_and_length():
+    plans = [plan_of(batch, 1, keys, 128) for batch in (1, 3, 20, 300) for keys in (500, 7000, 100000)]
+    assert len({plan.launches[0].kernel for plan in plans}) == 1
 
 
 @pytest.mark.parametrize("backward", [False, True])

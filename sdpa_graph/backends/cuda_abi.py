@@ -17,7 +17,7 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttribu
 # CUtensorMapDataType, by itemsize: UINT8, UINT16, FLOAT32, UINT64. Only a reducing copy cares for more than the size.
 _DATA_TYPES = {1: 0, 2: 1, 4: 7, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by bytes
-_L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}  # CUtensorMapL2promotion, by bytes
+_L2_FETCH_128_BYTES = 2  # CUtensorMapL2promotion
 _NO_INTERLEAVE = _FILL_WITH_ZEROS = 0
 
 
@@ -74,6 +74,6 @@ def encode_arguments(layout: TensorMap, address: c_void_p) -> tuple[Any, ...]:
         (c_uint32 * rank)(*(1,) * rank),
         _NO_INTERLEAVE,
         _SWIZZLES[layout.swizzle_bytes],
-        _L2_PROMOTIONS[layout.l2_fetch_bytes],
+        _L2_FETCH_128_BYTES,
         _FILL_WITH_ZEROS,
     )

@@ -29,7 +29,6 @@ class TensorMap:
     stride_bytes: tuple[int, ...]  # of every axis but the first
     box: tuple[int, ...]
     swizzle_bytes: int = 128  # 0, 32, 64 or 128
-    l2_fetch_bytes: int = 128  # 0, 64, 128 or 256: what a miss in L2 is widened to
 
 
 class AddressPatch(NamedTuple):

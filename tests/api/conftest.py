@@ -1,5 +1,5 @@
 import pytest
-from support.graphs import install_toy_engine
+from support.toy_engine import install_toy_engine
 
 
 @pytest.fixture(autouse=True)

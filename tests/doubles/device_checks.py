@@ -36,7 +36,7 @@ DOUBLE.double_new_stream.restype = ctypes.c_size_t
 MEMORY, EVENTS, MODULES = 0, 2, 3  # the double's kinds of object
 SLOTS = {7: 0, 8: 1, WORKSPACE: 2}
 STRUCT_BYTES = 192
-LAYOUT = TensorMap(2, (64, 100, 3, 2, 1), (128, 12800, 1 << 36, 0), (64, 128, 1, 1, 1), 128, 256)
+LAYOUT = TensorMap(2, (64, 100, 3, 2, 1), (128, 12800, 1 << 36, 0), (64, 128, 1, 1, 1), 128)
 
 cuda_only = pytest.mark.skipif(KIND != "cuda", reason="only CUDA has it")
 hip_only = pytest.mark.skipif(KIND != "hip", reason="only HIP has it")
@@ -243,7 +243,7 @@ def test_tensor_maps_follow_their_buffers(device):
         ((*_, words),) = launched()
         box = sum(extent << 10 * axis for axis, extent in enumerate(LAYOUT.box))
         assert words[0] == words[8] - 32 == address
-        assert words[10:23] == [2, 128, 256, *LAYOUT.dim, *LAYOUT.stride_bytes, box]
+        assert words[10:23] == [2, 128, 128, *LAYOUT.dim, *LAYOUT.stride_bytes, box]
 
 
 @cuda_only
@@ -273,7 +273,7 @@ def test_our_structs_and_numbers_are_those_of_the_bindings():
         kind, *_, swizzle, promotion, _ = cuda_abi.encode_arguments(replace(LAYOUT, itemsize=itemsize), None)
         assert driver.CUtensorMapDataType(kind).name.endswith(name)
     assert driver.CUtensorMapSwizzle(swizzle).name.endswith("_128B")
-    assert driver.CUtensorMapL2promotion(promotion).name.endswith("_256B")
+    assert driver.CUtensorMapL2promotion(promotion).name.endswith("_128B")
 
 
 @cuda_only

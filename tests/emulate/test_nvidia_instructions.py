@@ -176,7 +176,7 @@ def test_a_cluster_shares_loads_and_frees_them_remotely(monkeypatch):
                 if (t == 0) {
                   mbarrier_wait(empty, ~i & 1);
                   mbarrier_arrive_expect(full, 256);
-                  tensor_load_multicast(base + 128 * rank, p.map, {0, 2 * i + rank}, full, Eviction::kLast, 3);
+                  tensor_load_multicast(base + 128 * rank, p.map, {0, 2 * i + rank}, full, Eviction::kFirst, 3);
                 }
                 mbarrier_wait(full, i & 1);
                 b[256 * block_index() + 64 * i + t] = words[t];

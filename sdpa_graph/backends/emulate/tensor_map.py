@@ -26,7 +26,6 @@ def _broken_rule(layout: TensorMap) -> str | None:
         "a swizzle spans 0, 32, 64 or 128 bytes": layout.swizzle_bytes in (0, 32, 64, 128),
         # The driver takes a shorter row too, but where its rows then lie is not documented.
         "a swizzled box's row is as long as the swizzle's span": layout.swizzle_bytes in (0, row_bytes),
-        "an L2 fetch is 0, 64, 128 or 256 bytes": layout.l2_fetch_bytes in (0, 64, 128, 256),
     }
     return next((rule for rule, holds in rules.items() if not holds), None)
 

@@ -21,8 +21,9 @@ from sdpa_graph.engines.hopper.backward_config import (
     why_not_config,
 )
 from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
+from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg, sorted_rounds
-from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, I64, Address, Map, Ptr, Struct
 from sdpa_graph.engines.portable.bias_gradient import bias_gradient

@@ -17,7 +17,7 @@ from sdpa_graph.engines.hopper.backward_config import (
     why_not_config,
 )
 from sdpa_graph.engines.hopper.maps import can_stage_bias
-from sdpa_graph.engines.hopper.shared import register_split
+from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.problems.attention import Backward
 
 

@@ -13,8 +13,9 @@ from sdpa_graph.engines.features import AttentionArgs, Features, attention_args,
 from sdpa_graph.engines.hopper import forward_choice
 from sdpa_graph.engines.hopper.forward_config import ForwardConfig, shared_memory, why_not_config
 from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_rows, why_not_attention
+from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.engines.hopper.schedule import L2_BUDGET_BYTES, ScheduleArg, sorted_rounds
-from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, Address, Map, Struct
 from sdpa_graph.engines.source import assemble, constants
@@ -22,6 +23,8 @@ from sdpa_graph.engines.tensor_args import TensorArg, live_strides, tensor_arg
 from sdpa_graph.problems.attention import Attention, Forward
 from sdpa_graph.problems.dtypes import FP8, SIXTEEN_BIT, DataType
 from sdpa_graph.problems.operand import Operand
+
+_FITS_L2_BYTES = 36_000_000  # measured on an H200
 
 
 class ForwardParams(Struct):
@@ -33,6 +36,7 @@ class ForwardParams(Struct):
     schedule: ScheduleArg
     splits: passes.SplitsArg | None
     has_padding: I32  # whether some output has rows past the lengths
+    fits_l2: I32  # if so, K and V displace each other there, not data that must first be written back
     rows: passes.RowOutputs
     attention: AttentionArgs
 
@@ -119,6 +123,7 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
             schedule=_schedule(a, config, workers, counter),
             splits=splits,
             has_padding=any(x and not x.ragged_offset for x in outputs),
+            fits_l2=forward_choice.traffic(a) <= _FITS_L2_BYTES,
             rows=rows,
             attention=args,
         )

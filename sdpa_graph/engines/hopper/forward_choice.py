@@ -11,8 +11,9 @@ from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.forward_config import MAX_SPLITS, ForwardConfig, qk_steps, shared_memory, tile_registers
 from sdpa_graph.engines.hopper.maps import can_stage_bias
-from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, register_split
-from sdpa_graph.problems.attention import Forward
+from sdpa_graph.engines.hopper.registers import register_split
+from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS
+from sdpa_graph.problems.attention import Attention, Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
 
 # For 128 x 128 scores: the products' time for each byte of a K row and a V row, and the softmax's by warpgroups, which
@@ -115,6 +116,11 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
         yield from _schedules(problem, config.but(pack=pack), decodes, target.multiprocessors)
 
 
+def traffic(a: Attention) -> int:
+    """The bytes of Q, K, V and O."""
+    return a.batch * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv) * (a.dim_qk + a.dim_v) * a.q.itemsize
+
+
 def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     a, features = problem.attention, features_of(problem)
     rows, row_bytes = c.warpgroups * WARPGROUP_ROWS, _row_bytes(features)
@@ -126,7 +132,6 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
     opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
-    traffic = a.batch * row_bytes * (a.heads * a.seq_q + a.k.dim[1] * a.seq_kv)
     launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
     partials = a.batch * a.heads * a.seq_q * a.dim_v * 8 * c.splits * (c.splits > 1)  # in fp32, written and read
-    return launches + cost.smooth_max(busy, traffic / cost.MEMORY_BYTES_PER_US) + partials / cost.MEMORY_BYTES_PER_US
+    return launches + cost.smooth_max(busy, traffic(a) / cost.MEMORY_BYTES_PER_US) + partials / cost.MEMORY_BYTES_PER_US

@@ -9,6 +9,7 @@ from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper.maps import can_stage_bias
+from sdpa_graph.engines.hopper.registers import why_not_registers
 from sdpa_graph.engines.hopper.shared import (
     STEP_BYTES,
     WARPGROUP_ROWS,
@@ -16,7 +17,6 @@ from sdpa_graph.engines.hopper.shared import (
     SharedMemory,
     scratch_region,
     tile_bytes,
-    why_not_registers,
     why_not_shared,
 )
 from sdpa_graph.problems.attention import MASK_BLOCK, Attention, Forward

@@ -34,7 +34,8 @@ from sdpa_graph.engines.hopper.matmul_config import (
 )
 from sdpa_graph.engines.hopper.matmul_maps import batch_steps, by_lines, can_map, is_flipped, mapped_matrices
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
-from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS, register_split
+from sdpa_graph.engines.hopper.registers import register_split
+from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
 from sdpa_graph.engines.params import I32, U32, Address, Count, Map, Struct
 from sdpa_graph.engines.portable.pointwise import PointwiseConfig, PointwiseFamily

@@ -12,6 +12,7 @@ from sdpa_graph.engines.elementwise import MAX_LOADS, matmul_loads, tile_count
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.hopper.matmul_maps import can_map, is_flipped
 from sdpa_graph.engines.hopper.matmul_passes import passes_of
+from sdpa_graph.engines.hopper.registers import why_not_registers
 from sdpa_graph.engines.hopper.shared import (
     PANEL_BYTES,
     WARPGROUP_ROWS,
@@ -19,7 +20,6 @@ from sdpa_graph.engines.hopper.shared import (
     Region,
     SharedMemory,
     scratch_region,
-    why_not_registers,
     why_not_shared,
 )
 from sdpa_graph.engines.tensor_args import has_whole_chunks, live_strides

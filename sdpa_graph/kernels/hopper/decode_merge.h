@@ -79,7 +79,7 @@ class Merger {
   }
 
   DEVICE Partial cluster_sum(int unit) const {
-    ptx::mbarrier_wait(shared_at(kBarrier), 0);
+    ptx::mbarrier_wait_cluster(shared_at(kBarrier), 0);
     return Partial::merged<Cfg::kMaxCluster>([&](int sender) {
       return sender < p.blocks.value ? *shared_as<Partial>(inbox(sender, unit - own.begin)) : Partial::nothing();
     });

@@ -7,9 +7,10 @@
 constexpr int kTransposingWarps = 2;
 
 template <int kPanels, bool kPaged, class Ring>
-DEVICE void load_keys(Ring& ring, const MappedArg& tensor, const PagesArg& pages, const Work& work, int head) {
+DEVICE void load_keys(Ring& ring, const ForwardParams& p, const MappedArg& tensor, const PagesArg& pages, const Work& work, int head) {
+  const auto eviction = p.fits_l2 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   if constexpr (kPaged) load_paged_tile<Cfg::kKeys, kPanels>(ring, tensor, pages, work.sequence, head, work.key);
-  else load_tile<Cfg::kKeys, kPanels>(ring, RowSource(tensor, work.sequence.batch, head, work.sequence.len_kv), work.key);
+  else load_tile<Cfg::kKeys, kPanels>(ring, RowSource(tensor, work.sequence.batch, head, work.sequence.len_kv), work.key, eviction);
   ring.advance();
 }
 
@@ -26,7 +27,7 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
     if (!work.exists()) return;
     int head = work.head / a.k_group;
     RowSource q(p.q, work.sequence.batch, work.head, work.sequence.len_q);
-    load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);
+    load_keys<kPanelsQK, Features::kPagedK>(k_ring, p, p.k, a.k_pages, work, head);
     for (int w = 0; w < Cfg::kWarpgroups; ++w) {
       QRing ring = q_ring.of_copy(w);
       ring.wait_empty();
@@ -35,7 +36,7 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
       if (ptx::elect()) q.load<kPanelsQK>(Tile<kWarpgroupRows>{ring.address()}, query, ring.full(), ptx::Eviction::kFirst);
     }
     q_ring.advance();
-    while (work.advance(a)) load_keys<kPanelsQK, Features::kPagedK>(k_ring, p.k, a.k_pages, work, head);
+    while (work.advance(a)) load_keys<kPanelsQK, Features::kPagedK>(k_ring, p, p.k, a.k_pages, work, head);
   }
 }
 
@@ -99,7 +100,7 @@ DEVICE void produce(const ForwardParams& p, int warp) {
   } else if (warp == 1) {
     VRing ring;
     for_each_key_tile(a, [&](const Work& work) {
-      load_keys<kPanelsV, Features::kPagedV>(ring, p.v, a.v_pages, work, work.head / a.v_group);
+      load_keys<kPanelsV, Features::kPagedV>(ring, p, p.v, a.v_pages, work, work.head / a.v_group);
     });
   } else if (Features::kFp8) {
     VRing from;

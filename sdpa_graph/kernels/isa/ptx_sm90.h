@@ -66,6 +66,11 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                ::"r"(barrier), "r"(parity) : "memory");
 }
+// The same, for what other blocks of the cluster have written.
+DEVICE void mbarrier_wait_cluster(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
 
 // ---- The copy engine
 
@@ -74,7 +79,7 @@ DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;"
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // What `createpolicy.fractional` gives for a fraction of 1.
-enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48, kLast = 0x14f0ull << 48 };
+enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48 };
 
 // copy_async, with a say in what L2 keeps.
 DEVICE void copy_async(u32 to, const void* from, bool valid, Eviction eviction) {

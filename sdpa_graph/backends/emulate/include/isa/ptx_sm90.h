@@ -34,11 +34,12 @@ DEVICE void mbarrier_arrive_expect(u32 barrier, int bytes) { emu::mbarrier_arriv
 DEVICE void mbarrier_arrive_at(u32 barrier, int rank) { emu::mbarrier_arrive(barrier, 0, rank); }
 DEVICE void store_at(u32 to, Chunk x, u32 barrier, int rank) { emu::store_at(to, x, barrier, rank); }
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier, parity); }
+DEVICE void mbarrier_wait_cluster(u32 barrier, u32 parity) { emu::mbarrier_wait(barrier, parity); }
 
 DEVICE void fence_async_shared() { emu::fence_async_shared(); }
 DEVICE void fence_async_global() {}
 
-enum class Eviction : u64 { kNormal, kFirst, kLast };
+enum class Eviction : u64 { kNormal, kFirst };
 DEVICE void copy_async(u32 to, const void* from, bool valid, Eviction) { copy_async(to, from, valid); }
 
 struct Corner { int at[5]; };
