@@ -8,10 +8,6 @@ struct alignas(8) RowTotal {
   float max, sum;
 };
 
-// How far a probability may exceed 1 before a lagging maximum must move. It is small so that a key that dominates its
-// row still gets a weight of exactly 1, with no rounding error.
-constexpr float kSlack = 7.f, kSlackLog2 = 2.8f;
-
 // Probabilities are relative to a reference maximum, and multiplied by 2^kGainLog2.
 template <class Layout, int kGainLog2 = 0> class OnlineSoftmax {
  public:
@@ -88,6 +84,10 @@ template <class Layout> class Softmax : public OnlineSoftmax<Layout> {
   }
 
  private:
+  // How far a probability may exceed 1. It is small so that a key that dominates its row still gets a weight of exactly
+  // 1, with no rounding error.
+  static constexpr float kSlackLog2 = 2.8f;
+
   // Against a positive limit, floats compare as their bits do, and chips have a three-way integer maximum. A negative
   // limit always counts as outgrown.
   DEVICE bool outgrown(const Scores<Layout>& s) const {

@@ -11,6 +11,9 @@ template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineS
   using Base = OnlineSoftmax<Layout, kGainLog2>;
   static constexpr int kLines = Layout::kLines;
   static constexpr float kGain = 1 << kGainLog2;
+  // How far a probability may exceed 1. A tile that fails costs its whole block half a step, but only a key that makes it
+  // fail gets a weight of exactly 1, with no rounding error. In fp8, more slack would push small weights into underflow.
+  static constexpr float kSlack = Features::kFp8 ? 7.f : 16.f;
   static constexpr int kGroup = 4;  // probabilities that are checked by their sum: so few that it rarely exceeds the slack
 
  public:
