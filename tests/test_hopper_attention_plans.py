@@ -1,11 +1,15 @@
 """What the hopper engine makes of attention on a chip that is not here, and what NVRTC makes of its kernels."""
 
+import re
+
 import pytest
 from support.absent_chips import declare
 from support.cases import BF16, E4M3
+from support.machine_code import disassembly
 
 from sdpa_graph.backends.compilers.nvrtc import Nvrtc
 from sdpa_graph.backends.compilers.resources import resources_of
+from sdpa_graph.engines.hopper.decode_config import DecodeConfig
 
 
 def plan_of(batch, queries, keys, dim, backward=False, dtype=BF16, kv_heads=8, **options):
@@ -51,6 +55,20 @@ def test_compiles_cleanly(queries, dim, options):
     binary, log = Nvrtc(plan.target.arch).compile_with_log(kernel)
     assert "Performance Loss" not in log  # wgmma was serialised, or setmaxnreg ignored
     assert resources_of(binary).scratch_bytes <= 64  # a few values outside the main loop
+
+
+@pytest.mark.parametrize(
+    ("d", "dv", "stages"), [(16, 176, 1), (176, 64, 4), (176, 32, 3), (128, 128, 2), (256, 256, 1)]
+)
+def test_a_decodes_copies_keep_their_cache_policy(d, dv, stages, tmp_path):
+    """With a uniform register in a copy's target, ptxas gives the policy an odd register, and the chip traps."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    graph = declare("sm_90", sq=1, skv=500, d=d, dv=dv, use_causal_mask=True)
+    graph.select_config(DecodeConfig(2, stages).name)
+    plan = graph._ranked().best()
+    code = disassembly(Nvrtc(plan.target.arch).compile(plan.launches[0].kernel), "sm_90", tmp_path)
+    copies = re.findall(r"LDGSTS\S* \[(.*?)\], desc\[UR(\d+)\]", code)
+    assert copies and all("UR" not in target and int(policy) % 2 == 0 for target, policy in copies)
 
 
 def test_the_backward_workspace_does_not_round_a_sequence_up_to_whole_tiles():

@@ -2,14 +2,11 @@
 
 import itertools
 import re
-import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import pytest
 from support.absent_chips import declare, portable_plan, tensor
 from support.cases import BF16, F16, F32
+from support.machine_code import disassembly
 
 import sdpa_graph as sg
 from sdpa_graph.backends.architectures import ARCHITECTURES
@@ -38,16 +35,6 @@ def compiled(kernel, chip):
     except sg.CompileError as error:
         pytest.skip(str(error))
     return compiler.compile(kernel)
-
-
-def disassembly(binary, chip, folder):
-    wheel = Path(sysconfig.get_path("platlib"), "nvidia/cu13/bin/nvdisasm")
-    tools = [wheel, "nvdisasm"] if chip.startswith("sm_") else ["llvm-objdump-22", "llvm-objdump"]
-    if not (tool := next(filter(None, map(shutil.which, tools)), None)):
-        pytest.skip(f"needs {tools[-1]}")
-    (folder / "kernel").write_bytes(binary)
-    flags = ["-c"] if chip.startswith("sm_") else ["-d"]
-    return subprocess.run([tool, *flags, folder / "kernel"], capture_output=True, text=True, check=True).stdout
 
 
 def main_kernels(chip, backward, d, request):

@@ -68,7 +68,8 @@ template <int kFeatures, bool kPaged, int kRun> class KeySource {
     for (int first = 0; first < kKeys * kChunks; first += kWaveSize) {
       u32 chunk = first % kChunks + lane, row = first / kChunks + chunk / kChunks, column = chunk % kChunks;
       const char* run = kRuns == 1 ? only_run : run_of(step, row);
-      ptx::copy_async(to + Tile<kKeys>{}.chunk(row, column), run + (row % kRun * stride + column * 16), row < rows, eviction);
+      const u32 target = Tile<kKeys>{to}.chunk(row, column / 8 * 8) ^ column % 8 * 16;  // ends in no sum: see copy_async
+      ptx::copy_async(target, run + (row % kRun * stride + column * 16), row < rows, eviction);
     }
   }
 

@@ -81,7 +81,8 @@ DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: 
 // What `createpolicy.fractional` gives for a fraction of 1.
 enum class Eviction : u64 { kNormal = 0x10ull << 56, kFirst = 0x12f0ull << 48 };
 
-// copy_async, with a say in what L2 keeps.
+// copy_async, with a say in what L2 keeps. `to` must not be a sum with a term that is the same across the warp: ptxas
+// 13.0 would put that term in the policy's place, and write an illegal instruction.
 DEVICE void copy_async(u32 to, const void* from, bool valid, Eviction eviction) {
   asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }"
                ::"r"(to), "l"(from), "r"(u32(valid)), "l"(u64(eviction)) : "memory");
