@@ -156,7 +156,7 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
         return "only an aligned 16-bit bias is staged"
     budget, widest = target.arch.shared_bytes, max(c.stream, c.dq_stream, a.dim_qk, a.dim_v)
     for one in passes_of(c, features):
-        if reason := why_not_shared(shared_memory(c, one, features, budget), budget):
+        if reason := why_not_shared(shared_memory(c, one, features, budget).size, budget):
             return reason
         if reason := why_not_registers(one.tile_registers(features) + 12, widest, WARPGROUPS, c.lean):
             return reason

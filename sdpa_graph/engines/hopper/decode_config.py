@@ -7,7 +7,7 @@ from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.family import Config
 from sdpa_graph.engines.features import Features, features_of
-from sdpa_graph.engines.hopper.shared import tile_bytes
+from sdpa_graph.engines.hopper.shared import tile_bytes, why_not_shared
 from sdpa_graph.problems.attention import Attention, Forward
 
 ROWS = KEYS = 16  # of a tile
@@ -58,6 +58,4 @@ def why_not_config(problem: Forward, c: DecodeConfig, target: Target) -> str | N
         return reason
     if c.grid(problem.attention) >= 1 << 31:
         return "there are more blocks than a grid can hold"
-    if (need := shared_bytes(c, features_of(problem))) > target.arch.shared_bytes:
-        return f"it needs {need} bytes of shared memory, and a block has {target.arch.shared_bytes}"
-    return None
+    return why_not_shared(shared_bytes(c, features_of(problem)), target.arch.shared_bytes)

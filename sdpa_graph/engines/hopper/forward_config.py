@@ -113,6 +113,6 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return "a tile would straddle blocks of the block mask"
     if c.bias_stages and (c.pack > 1 or features.fp8 or not can_stage_bias(a)):
         return "only an aligned 16-bit bias of unpacked 16-bit heads is staged"
-    if reason := why_not_shared(shared_memory(c, features), target.arch.shared_bytes):
+    if reason := why_not_shared(shared_memory(c, features).size, target.arch.shared_bytes):
         return reason
     return why_not_registers(tile_registers(c, features) + 12, max(c.keys, a.dim_v), c.warpgroups, c.lean)

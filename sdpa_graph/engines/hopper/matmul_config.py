@@ -167,6 +167,6 @@ def why_not_config(problem: Matmul, c: MatmulConfig, target: Target) -> str | No
         return "only an unsplit 16-bit C with contiguous, aligned rows goes through outboxes"
     if c.items(product) >= 1 << 30:
         return "there are more tiles than the schedule can count"
-    if reason := why_not_shared(shared_memory(c, early_loads(product, c)), target.arch.shared_bytes):
+    if reason := why_not_shared(shared_memory(c, early_loads(product, c)).size, target.arch.shared_bytes):
         return reason
     return why_not_registers(c.tile_registers + 24, c.columns, c.warpgroups, False)

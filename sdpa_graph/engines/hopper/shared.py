@@ -71,5 +71,5 @@ class SharedMemory:
         return f"namespace Shared {{\n{structs}}}\n"
 
 
-def why_not_shared(shared: SharedMemory, budget: int) -> str | None:
-    return f"it needs {shared.size} bytes of shared memory, and a block has {budget}" if shared.size > budget else None
+def why_not_shared(need: int, budget: int) -> str | None:
+    return f"it needs {need} bytes of shared memory, and a block has {budget}" if need > budget else None
