@@ -62,6 +62,8 @@ class ForwardConfig(Config):
         is_busy = not features.plain_scores or features.fp8 or features.random_dropout
         if is_busy or self.warpgroups == 1 or max(features.dim_qk, features.dim_v) > 128:
             return False
+        if features.sparse and self.warpgroups == 2 and features.dim_v <= 64:
+            return False  # these masks have short runs of whole tiles, and a step is too brief to hide the search
         return features.right_bound or (self.keys == 128 and not features.lengths)
 
     def compiled(self, features: Features) -> "ForwardConfig":

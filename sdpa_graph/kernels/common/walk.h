@@ -138,16 +138,25 @@ template <Side kSide, int kSize, Order kOrder, bool kListed = Features::kSparse>
     return cut;
   }
 
-  // How many of the list's next tiles are whole, one after another, not counting its last. A whole wave calls this, and
-  // each lane looks at one tile, so a long run is found a part at a time.
+  // How many of the next tiles are whole, one after another, not counting the walk's last; 0 or less if none is. A
+  // whole wave calls this. In a list each lane looks at one tile, so a long run is found a part at a time.
   DEVICE int whole_tiles_ahead(const AttentionArgs& a, const Strip& strip) const {
-    const int distance = lane_index() + 1;
-    bool is_whole = distance < lesser(left - 1, kWaveSize);
-    if (is_whole) {
-      const Cut own = listed(a, this->word + (kForwards ? distance : -distance), 1).cut(a, strip);
-      is_whole = !own.by_band && own.state == kWhole;
+    static_assert(kKeys && kForwards);
+    if constexpr (kListed) {
+      const int distance = lane_index() + 1;
+      bool is_whole = distance < lesser(left - 1, kWaveSize);
+      if (is_whole) {
+        const Cut own = listed(a, this->word + distance, 1).cut(a, strip);
+        is_whole = !own.by_band && own.state == kWhole;
+      }
+      return first_lane(!is_whole);
+    } else {
+      const Band band(a, strip.sequence);
+      const int first_query = strip.tokens.begin, first_key = token + kSize;
+      if (band.cuts(strip.tokens, {first_key, first_key + kSize})) return 0;
+      const int end_key = band.keys({first_query, first_query + 1}).end;  // no later query's keys end sooner
+      return lesser(left - 2, (end_key - first_key) / kSize);
     }
-    return first_lane(!is_whole);
   }
 
   // A copy with `f` applied to each of its integers.

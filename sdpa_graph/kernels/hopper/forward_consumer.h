@@ -117,13 +117,8 @@ template <class Params> class Consumer {
   // the tests for those two cases are a good part of a step's instructions.
   DEVICE int plain_tiles_ahead() const {
     if (!Cfg::kPlainLoop) return 0;
-    if constexpr (Features::kSparse) return uniform(work.keys.whole_tiles_ahead(a, work.strip(slot)));
-    const Band band(a, work.sequence);
-    const Range queries = work.strip(slot).tokens;
-    const int first_key = work.keys.token + Cfg::kKeys;
-    if (band.cuts(queries, {first_key, first_key + Cfg::kKeys})) return 0;
-    const int end_key = band.keys({queries.begin, queries.begin + 1}).end;  // no later query's keys end sooner
-    return lesser(work.keys.left - 2, (end_key - first_key) / Cfg::kKeys);
+    const int tiles = work.keys.whole_tiles_ahead(a, work.strip(slot));
+    return Features::kSparse ? uniform(tiles) : tiles;
   }
 
   // Moves to the next tile, and says whether `step` takes it.
