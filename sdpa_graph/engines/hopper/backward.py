@@ -26,7 +26,7 @@ from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.engines.hopper.schedule import ScheduleArg, sorted_rounds
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS, WARPGROUP_THREADS
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
-from sdpa_graph.engines.params import I32, I64, Address, Map, Ptr, Struct
+from sdpa_graph.engines.params import F32, I32, I64, Address, Map, Ptr, Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import CHUNK_BYTES, ScalarArg, TensorArg, scalar_arg, tensor_arg
 from sdpa_graph.engines.tile_lists import TileLists
@@ -77,6 +77,7 @@ class BackwardParams(Struct):
     is_loose: I32  # as in the config
     is_first_pass: I32
     has_unwritten_queries: I32
+    inverse_scale: F32  # if Features::kPositiveScale
     deltas: Ptr
     dq_sums: Ptr
     dq_strips: I64  # that `dq_sums` has room for
@@ -96,10 +97,11 @@ def _must_claim(one: Pass, features: Features) -> bool:
 
 
 def _products(one: Pass, features: Features, output_gradient: DataType) -> str:
-    """The instructions for S and dP, and for the gradients."""
+    """The instructions for S and dP, for their addends, and for the gradients."""
     element, widths = features.element, (features.dim_qk, features.dim_v, one.dq_columns(features))
     if not features.fp8:
-        return wgmma_source(element, (one.stream, *widths))
+        addends = wgmma_source(DataType.BFLOAT16, (one.stream,)) if element != DataType.BFLOAT16 else ""
+        return wgmma_source(element, (one.stream, *widths)) + addends
     dp = (element, output_gradient) if one.owns_keys else (output_gradient, element)
     scores = (wgmma_source(left, (one.stream,), right) for left, right in dict.fromkeys(((element, element), dp)))
     return "".join(scores) + wgmma_source(DataType.HALF, widths)
@@ -280,6 +282,7 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
                 is_loose=config.loose,
                 is_first_pass=index == 0,
                 has_unwritten_queries=features.lengths or (ordered and _has_blind_queries(a)),
+                inverse_scale=1 / args.constant_scale if features.positive_scale else 0.0,
                 deltas=deltas,
                 dq_sums=passes.in_workspace(dq_sums),
                 dq_strips=dq_strips,

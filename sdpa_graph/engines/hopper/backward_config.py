@@ -20,6 +20,7 @@ from sdpa_graph.engines.hopper.shared import (
     tile_bytes,
     why_not_shared,
 )
+from sdpa_graph.engines.tensor_args import CHUNK_BYTES
 from sdpa_graph.engines.tile_lists import why_not_listed
 from sdpa_graph.problems.attention import Attention, Backward
 from sdpa_graph.problems.dtypes import ITEMSIZE
@@ -117,6 +118,16 @@ def passes_of(c: BackwardConfig, features: Features) -> tuple[Pass, ...]:
     return (*keys, one(False, False, False, c.dq_stream or c.stream))
 
 
+def _query_value_bytes(features: Features) -> tuple[int, int]:
+    """The size of a query's shift and of its delta: an addend's, where the subtraction can be part of the product.
+
+    See kernels/hopper/backward_query_values.h.
+    """
+    adds_shifts = features.positive_scale and not features.score_mod
+    adds_deltas = not (features.fp8 or features.random_dropout or features.mask_dropout)  # these scale dP first
+    return CHUNK_BYTES if adds_shifts else 4, CHUNK_BYTES if adds_deltas else 4
+
+
 @functools.lru_cache(maxsize=1024)
 def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int) -> SharedMemory:
     """Where the streamed tiles do not fit, dO or V gives up stages first: without dV, a step reads it only once.
@@ -130,7 +141,8 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
         """See kernels/hopper/backward_factors.h."""
         return Region(int(features.fp8 and wanted), tile_bytes(rows, dim, _FACTOR_BYTES))
 
-    def with_stages(stages: int, fewer_stages: int, bias_stages: int) -> SharedMemory:
+    def with_stages(stages: int, fewer_stages: int, bias_stages: int, addends: bool = False) -> SharedMemory:
+        shift_bytes, delta_bytes = _query_value_bytes(features) if addends else (4, 4)
         tiles = (
             Region(c.resident_stages, tile_bytes(RESIDENT, features.dim_qk, size)),
             Region(int(one.needs_ds), tile_bytes(RESIDENT, features.dim_v, size)),
@@ -142,8 +154,8 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
             wide_q=widened(one.key_gradient, one.queries, features.dim_qk),
             wide_d_o=widened(one.value_gradient, one.queries, features.dim_v),
             wide_k=widened(one.fused_dq or not one.owns_keys, one.keys, features.dim_qk),
-            shifts=Region(stages * one.owns_keys, 4 * one.stream, barriers=False),
-            deltas=Region(fewer_stages * one.key_gradient, 4 * one.stream, barriers=False),
+            shifts=Region(stages * one.owns_keys, shift_bytes * one.stream, barriers=False),
+            deltas=Region(fewer_stages * one.key_gradient, delta_bytes * one.stream, barriers=False),
             bias=Region(c.staged_bias * bias_stages, tile_bytes(one.queries, one.keys, 2)),
             ds=Region(2 * one.fused_dq, tile_bytes(RESIDENT, one.stream, _FACTOR_BYTES)),
             outbox=Region(c.outboxes * one.fused_dq, WARPGROUP_ROWS * one.dq_columns(features) * 4, WARPGROUPS),
@@ -156,8 +168,9 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
 
     bias_choices = (1,) if one.stream > 64 else (2, 1) if one.fused_dq else (2,)
     for fewer_stages, bias_stages in itertools.product(range(c.stages, 0, -1), bias_choices):
-        if (shared := with_stages(c.stages, fewer_stages, bias_stages)).size <= budget:
-            return shared
+        for addends in (True, False):
+            if (shared := with_stages(c.stages, fewer_stages, bias_stages, addends)).size <= budget:
+                return shared
     # Some released configs lack room only for the shifts of Q's further stages. They must still run.
     shifts = shared.region("shifts")
     if shared.size - (shifts.stages - 1) * shifts.stage_bytes <= budget:

@@ -15,7 +15,7 @@ template <class Consumer> DEVICE void run_pass(const BackwardParams& p) {
     ptx::prefetch_map(p.k.map), ptx::prefetch_map(p.v.map), ptx::prefetch_map(p.q.map), ptx::prefetch_map(p.d_o.map);
     WorkMailbox().init(1, kConsumerWarps + Cfg::kFusedDq * kWarpgroups);
     KRing().init(1, kConsumerWarps), VRing().init(1, kConsumerWarps);
-    // A streamed Q or dO also waits for its RowValues.
+    // A streamed Q or dO also waits for its shifts or deltas.
     QRing().init(1 + Cfg::kOwnsKeys, kConsumerWarps), DoRing().init(1 + Cfg::kKeyGradient, kConsumerWarps);
     BiasRing().init(1, kConsumerWarps);
     DsRing().init(kConsumerWarps, 1);

@@ -49,11 +49,14 @@ class KeyConsumer {
 
     q_ring.wait_full();
     Shifts shifts(q_ring);
+    Deltas deltas(do_ring);
+    shifts.start_reading();
+    if (Shifts::kAreAddends || Deltas::kAreAddends) pin(halves.words);
     const Tile<kQueries> q{q_ring.address()}, d_o{do_ring.address()};
     turns.take();
-    k.times_transposed(scores.s, q);
+    k.times_transposed(scores.s, q, [&] { shifts.add_to(scores.s, halves); });
     do_ring.wait_full();
-    if (kNeedsDs) v.times_transposed(scores.ds, d_o);
+    if (kNeedsDs) v.times_transposed(scores.ds, d_o, [&] { deltas.add_to(scores.ds, halves); });
     turns.pass();
 
     // Where a tile is narrow enough to leave warps idle, they differ between Q and dO.
@@ -72,8 +75,7 @@ class KeyConsumer {
     if (kNeedsDs) {
       pin(scores.s), do_ring.hold_order();
       await_products<0>(scores.ds);
-      float deltas[Layout::kPerLine];
-      RowValues::read(deltas, RowValues::deltas(do_ring));
+      deltas.read();
       if (!Cfg::kValueGradient) do_ring.release();
       scores.find_gradients(rounding.dp_scale, [&](int, int e) { return deltas[e]; });
       rounding.gradients(ds, scores.ds);
@@ -95,9 +97,10 @@ class KeyConsumer {
     if (Cfg::kValueGradient) pin(dv), pin(probabilities), do_factor.release(), do_ring.release();
     if (Cfg::kKeyGradient) pin(dk), pin(ds), q_factor.release(), q_ring.release();
     if (Cfg::kFusedDq) {
+      const DqTurn turn = dq_sender.prepare(p, work, at);
       await_products<0>(dq);
       if (last) release_k();
-      dq_sender.send(p, work, at, dq);
+      dq_sender.send(p, work, at, turn, dq);
     }
   }
 
@@ -176,6 +179,7 @@ class KeyConsumer {
   LeftOperand<Element, kKeys, steps_of(Features::kDimQk), Cfg::kHeldForScores> k;
   LeftOperand<Element, kKeys, steps_of(Features::kDimV), Cfg::kHeldForDp, OutputGradient> v;
   Dropout<Layout> dropout;
+  Halves halves;
   float dk[Features::kDimQk / 2], dv[Features::kDimV / 2];
 };
 

@@ -1,6 +1,7 @@
 // The backward kernel's producer warps.
 #pragma once
 
+#include "hopper/backward_query_values.h"
 #include "hopper/dq.h"
 #include "hopper/padding.h"
 #include "hopper/unseen_keys.h"
@@ -70,9 +71,9 @@ class BackwardLoader {
     ring.advance();
   }
 
-  // Q, dO and their RowValues. Those are read first, so that the reads overlap the wait for a free stage.
+  // Q and dO, with their Stats and deltas. Those are read first, so that the reads overlap the wait for a free stage.
   DEVICE void stream_queries(const Sequence& sequence, const Streams& streams, const Step& step) {
-    constexpr int kPerLane = ceil_div(kQueries, kWaveSize);
+    constexpr int kPerLane = Shifts::kPerLane;
     float stats[kPerLane], deltas[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
@@ -87,10 +88,10 @@ class BackwardLoader {
     auto load_do = [&] { load_tile<kQueries, kPanelsV>(do_ring, streams.do_or_v.of_head(step.head), step.tile.token); };
     load_tile<kQueries, kPanelsQK>(q_ring, streams.q_or_k.of_head(step.head), step.tile.token);
     if (!kDoLags) load_do();
-    RowValues::write(RowValues::shifts(q_ring), [&](int i) { return exponent_shift(stats[i]); });
+    Shifts(q_ring).write(stats, p.inverse_scale);
     q_ring.mark_full();
     if (kDoLags) load_do();
-    if (kNeedsDs) RowValues::write(RowValues::deltas(do_ring), [&](int i) { return deltas[i]; }), do_ring.mark_full();
+    if (kNeedsDs) Deltas(do_ring).write(deltas), do_ring.mark_full();
     q_ring.advance(), do_ring.advance();
   }
 

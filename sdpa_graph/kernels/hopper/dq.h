@@ -129,17 +129,21 @@ class DqSender {
   DqPiece piece;
   GradientWriter writer;
 
-  DEVICE void send(const BackwardParams& p, const Work& work, const Step& step, DqPiece::Registers& dq) {
-    DqTurn turn(p.attention, work, step);
+  // Waits until the outbox is ready for `send`, while the product still runs.
+  DEVICE DqTurn prepare(const BackwardParams& p, const Work& work, const Step& step) {
+    const DqTurn turn(p.attention, work, step);
+    if (!turn.last) outbox.wait_empty();
+    else if (turn.place > 0) arrival.wait_full(), arrival.advance();
+    return turn;
+  }
+
+  DEVICE void send(const BackwardParams& p, const Work& work, const Step& step, DqTurn turn, DqPiece::Registers& dq) {
     if (!turn.last) {
-      outbox.wait_empty();
       piece.write(shared_as<Chunk>(outbox.offset()), dq);
       hand_over();
       return;
     }
     if (turn.place > 0) {
-      arrival.wait_full();
-      arrival.advance();
       piece.add(dq, shared_as<Chunk>(outbox.offset()));
       hand_over();
     }

@@ -70,12 +70,18 @@ template <class T, int kRows, int kSteps, int kHeld, class Right = T> struct Lef
 
   // Starts d = this * transpose(right), as one group.
   template <int N> DEVICE void times_transposed(float (&d)[N / 2], Tile<N> right) {
+    times_transposed(d, right, [] {});
+  }
+
+  // The same, where more_steps() adds to `d` within the group.
+  template <int N, class More> DEVICE void times_transposed(float (&d)[N / 2], Tile<N> right, More more_steps) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step < kHeld) ptx::Wgmma<T, N, Right>::template run<false>(d, held + 4 * step, right.along(step), step > 0);
       else ptx::Wgmma<T, N, Right>::template run<false, false>(d, tile.along(step), right.along(step), step > 0);
     }
+    more_steps();
     ptx::wgmma_commit();
   }
 };
