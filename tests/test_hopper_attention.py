@@ -59,6 +59,15 @@ FORWARD = {
     "decodes_an_fp8_cache_in_shares": (SHARES, DECODES.but(ragged=(), dtype=BF16, cache_dtype=E4M3, h=14, left=500)),
     "decodes_an_fp8_cache_in_a_cluster": (DecodeConfig(2, blocks=2), PAGED.but(cache_dtype=E5M2, dv=16)),
     "fp8_carries_part_of_o_in_the_workspace": (ForwardConfig(2, keys=64, lean=True), LONG_FP8.but(dv=256)),
+    "fp8_carries_o_in_16_bits": (ForwardConfig(2, keys=64, short_carry=True), LONG_FP8.but(skv=1700, out_dtype=BF16)),
+    "fp8_transposes_v_beforehand": (
+        ForwardConfig(2, keys=96, stages=3, dynamic=True, transposed_v=True),
+        LONG_FP8.but(b=2, h=4, hk=2, dv=48, left=700, spoil_unseen=True),
+    ),
+    "fp8_transposes_v_for_queries_that_see_nothing": (
+        ForwardConfig(1, splits=2, transposed_v=True),
+        LONG_FP8.but(sq=300, skv=140),
+    ),
     "fp8_leaves_in_the_middle_of_a_segment": (
         ForwardConfig(4, keys=64, pingpong=False),
         LONG_FP8.but(sq=256, lens_q=(256,)),
@@ -112,10 +121,13 @@ def test_scores_that_change_from_tile_to_tile(rise, place):
 
 
 @pytest.mark.parametrize("rise", [-400.0, -9.0, 0.0, 9.0], ids=["plunging", "falling", "level", "rising"])
-def test_fp8_scores_that_change_from_flush_to_flush(rise, place):
+@pytest.mark.parametrize("short_carry", [False, True])
+def test_fp8_scores_that_change_from_flush_to_flush(short_carry, rise, place):
     """The reference falls where a flush is followed by faint keys. Keys 1,100 on are as strong as the first ones."""
     case = Case(b=1, h=1, sq=20, skv=1700, d=16, dtype=E4M3, out_dtype=BF16, scale=1.0, score_outputs=True)
     queries, keys, at = np.zeros(case.dim("q")), np.zeros(case.dim("k")), np.arange(case.skv)
     queries[:, :, ::2, 0], queries[..., 1] = 1, 1
     keys[..., 0], keys[..., 1] = np.where((at < 1100) | (at >= 1200), at // 500 * rise / 4, 0), at % 7 / 8
-    check_forward(case.but(scale=4.0), place, ForwardConfig(1, keys=64).name, q=queries, k=keys)
+    check_forward(
+        case.but(scale=4.0), place, ForwardConfig(1, keys=64, short_carry=short_carry).name, q=queries, k=keys
+    )

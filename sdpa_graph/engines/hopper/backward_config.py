@@ -168,7 +168,7 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
 
     bias_choices = (1,) if one.stream > 64 else (2, 1) if one.fused_dq else (2,)
     for fewer_stages, bias_stages in itertools.product(range(c.stages, 0, -1), bias_choices):
-        for addends in (True, False):
+        for addends in (one.fused_dq, False):  # several passes gain nothing by them, and lack the registers
             if (shared := with_stages(c.stages, fewer_stages, bias_stages, addends)).size <= budget:
                 return shared
     # Some released configs lack room only for the shifts of Q's further stages. They must still run.

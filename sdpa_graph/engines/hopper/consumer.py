@@ -61,7 +61,8 @@ def consumer_constants(features: Features, keys: int, **others: Any) -> dict[str
         "segment_tiles": fp8_segment_tiles(features, keys),
         "producer_warpgroups": 1,
         **dict.fromkeys(
-            ("split", "planned", "plain_loop", "invariant", "swaps_slots", "operands_by_copy_async"), False
+            ("split", "planned", "plain_loop", "invariant", "swaps_slots", "operands_by_copy_async", "short_carry"),
+            False,
         ),
         **others,
     }
@@ -95,6 +96,11 @@ def with_carry(features: Features, warpgroups: int, segmented: bool, **regions: 
     while (shared := SharedMemory(**regions, carry=carry)).size > BLOCK_BYTES and carry.stages:
         carry = carry._replace(stages=carry.stages - 1)
     return shared
+
+
+def short_carry(features: Features, warpgroups: int) -> Region:
+    """An FP8 carry in 16 bits, all of which lies in shared memory."""
+    return Region(features.dim_v // 16, warpgroups * WARPGROUP_THREADS * CHUNK_BYTES, barriers=False)
 
 
 def carry_overflow(features: Features, shared: SharedMemory) -> int:

@@ -11,14 +11,20 @@ from sdpa_graph.engines.arena import Arena, ceil_div
 from sdpa_graph.engines.family import Family, Program
 from sdpa_graph.engines.features import AttentionArgs, Features, attention_args, features_of
 from sdpa_graph.engines.hopper import cost, forward_choice
-from sdpa_graph.engines.hopper.consumer import ForwardOutputs, carry_overflow, consumer_constants, forward_outputs
-from sdpa_graph.engines.hopper.forward_config import ForwardConfig, shared_memory, why_not_config
+from sdpa_graph.engines.hopper.consumer import ForwardOutputs, consumer_constants, forward_outputs
+from sdpa_graph.engines.hopper.forward_config import (
+    ForwardConfig,
+    overflow_bytes,
+    shared_memory,
+    transposing_shared_memory,
+    why_not_config,
+)
 from sdpa_graph.engines.hopper.maps import MappedArg, mapped_bias, mapped_keys, mapped_rows, why_not_attention
 from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.engines.hopper.schedule import ScheduleArg, sorted_rounds
-from sdpa_graph.engines.hopper.shared import WARPGROUP_THREADS
+from sdpa_graph.engines.hopper.shared import PANEL_BYTES, WARPGROUP_THREADS
 from sdpa_graph.engines.hopper.wgmma import wgmma_source
-from sdpa_graph.engines.params import I32, Address, Map, Struct
+from sdpa_graph.engines.params import I32, Address, Map, Ptr, Struct
 from sdpa_graph.engines.source import assemble, constants
 from sdpa_graph.engines.tensor_args import live_strides
 from sdpa_graph.engines.tile_lists import TileLists
@@ -33,12 +39,14 @@ class ForwardParams(Struct):
     bias: Map
     outputs: ForwardOutputs
     schedule: ScheduleArg
+    transposed_v: Ptr
     fits_l2: I32  # if so, K and V displace each other there, not data that must first be written back
     attention: AttentionArgs
 
 
 @functools.lru_cache(maxsize=512)
-def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kernel:
+def _kernels(config: ForwardConfig, features: Features, output: DataType) -> tuple[Kernel, ...]:
+    """The main kernel, and the one that transposes V if it needs that."""
     shared = shared_memory(config, features)
     skips = config.skips(features)
     cfg = consumer_constants(
@@ -55,14 +63,15 @@ def _kernel(config: ForwardConfig, features: Features, output: DataType) -> Kern
         items_wait=False,
         follows_clear=True,
     )
-    definitions = (
-        features.source()
-        + constants("Cfg", cfg)
-        + shared.source()
-        + wgmma_source(features.element, (config.keys, features.dim_v))
-    )
+    common = features.source() + constants("Cfg", cfg)
+    definitions = common + shared.source() + wgmma_source(features.element, (config.keys, features.dim_v))
     threads = (config.warpgroups + 1) * WARPGROUP_THREADS
-    return assemble(config.name, "hopper/forward.h", ForwardParams, definitions, threads, shared.size)
+    main = assemble(config.name, "hopper/forward.h", ForwardParams, definitions, threads, shared.size)
+    if not config.transposed_v:
+        return (main,)
+    tiles = transposing_shared_memory(config, features)
+    name, definitions = "hopper_transpose_v", common + tiles.source()
+    return main, assemble(name, "hopper/transposed_v.h", ForwardParams, definitions, WARPGROUP_THREADS, tiles.size)
 
 
 def _has_short_columns(a: Attention, columns: int, tiles: int, target: Target, workers: int) -> bool:
@@ -127,8 +136,11 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         splits = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None
         counter = passes.in_workspace(workspace.take("counter", 4)) if config.dynamic else None
         workers = min(config.items(a), target.multiprocessors)
-        overflow = carry_overflow(features, shared_memory(config, features)) if features.fp8 else 0
-        outputs = forward_outputs(problem, splits, workers * overflow, workspace)
+        outputs = forward_outputs(problem, splits, workers * overflow_bytes(config, features), workspace)
+        v_tiles, v_copy = config.transposed_tiles(a), None
+        if v_tiles:
+            v_bytes = v_tiles * shared_memory(config, features).region("v").stage_bytes
+            v_copy = passes.in_workspace(workspace.take("transposed v", v_bytes, PANEL_BYTES))
         lists = TileLists(a, args, target, workspace, counter)
         params = ForwardParams(
             q=mapped_rows(a.q, features.lengths, config.queries, config.pack),
@@ -137,15 +149,17 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
             bias=mapped_bias(a, config.item_queries) if config.bias_stages else None,
             outputs=outputs,
             schedule=_schedule(a, config, target, workers, counter),
+            transposed_v=v_copy,
             fits_l2=cost.fits_l2(target, forward_choice.traffic(a)),
             attention=lists.args(False, config.queries, config.keys, config.warpgroups, config.items(a) > workers),
-        )
+        ).pack()
 
         cleared = None if a.is_sparse else counter, outputs.rows.amax_s, outputs.rows.amax_o
         zeroed = [(address, 4) for address in cleared if address]
         launches = ([passes.clear(zeroed)] if zeroed else []) + lists.launches
-        kernel = _kernel(config.compiled(features), features, a.o.dtype)
-        launches.append(Launch(kernel, workers, params.pack(), overlaps_previous=bool(launches)))
+        main, *transposing = _kernels(config.compiled(features), features, a.o.dtype)
+        for kernel, blocks in (*((kernel, v_tiles) for kernel in transposing), (main, workers)):
+            launches.append(Launch(kernel, blocks, params, overlaps_previous=bool(launches)))
         if splits:
             launches.append(passes.combine(problem, splits))
         return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,8 +11,14 @@ from sdpa_graph.engines.arena import ceil_div, round_up
 from sdpa_graph.engines.blocks import keeps_long_runs
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper import cost
-from sdpa_graph.engines.hopper.consumer import carry_overflow, qk_steps, spare_registers, tile_registers
-from sdpa_graph.engines.hopper.forward_config import MAX_SPLITS, ForwardConfig, shared_memory
+from sdpa_graph.engines.hopper.consumer import qk_steps, spare_registers, tile_registers
+from sdpa_graph.engines.hopper.forward_config import (
+    MAX_SHORT_CARRY_KEYS,
+    MAX_SPLITS,
+    ForwardConfig,
+    overflow_bytes,
+    shared_memory,
+)
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.registers import register_split
 from sdpa_graph.engines.hopper.shared import WARPGROUP_ROWS
@@ -28,6 +35,7 @@ _ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O; a lone warpgroup takes a
 # K and V that a block keeps in flight while decoding. Less starves it, and more makes memory slower.
 _DECODE_BYTES = 64 << 10
 _MOST_OVERFLOW_BYTES = 72 << 10  # of an FP8 carry, which then passes through L2; measured at head dim 256 on an H100
+_BASE = ForwardConfig()
 _UNEVEN_SPLIT_KEYS = 2048  # the fewest that are worth an item of their own
 
 
@@ -43,11 +51,12 @@ def _takes_turns(features: Features, warpgroups: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: bool, budget: int) -> ForwardConfig | None:
-    """The widest key tile that fits, then whatever else is wanted and still does."""
+def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int) -> ForwardConfig | None:
+    """`base` with the widest key tile that fits, then whatever else is wanted and still does."""
+    warpgroups, staged_bias = base.warpgroups, base.bias_stages > 0
 
     def overflow(c: ForwardConfig) -> int:
-        return carry_overflow(features, shared_memory(c, features)) if features.fp8 else 0
+        return overflow_bytes(c, features)
 
     def fits(c: ForwardConfig) -> bool:
         needed = tile_registers(features, c.keys, c.held, c.early) + spare_registers(features, staged_bias)
@@ -61,8 +70,7 @@ def _tiling(features: Features, warpgroups: int, staged_bias: bool, decodes: boo
     if decodes:
         in_flight = _DECODE_BYTES * (1.5 if features.paged_k else 1)  # a tile of pages takes longer to start
         widths = tuple(n for n in widths if n <= 64 or 2 * n * row_bytes <= in_flight)
-    base = ForwardConfig(warpgroups, bias_stages=int(staged_bias), pingpong=_takes_turns(features, warpgroups))
-    base = replace(base, lean=wide and warpgroups == 2)
+    base = replace(base, pingpong=_takes_turns(features, warpgroups), lean=wide and warpgroups == 2)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return base.but(keys=widths[-1]) if warpgroups == 1 else None  # it may spill, but still runs
 
@@ -105,6 +113,16 @@ def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, workers: 
         yield config.but(splits=splits)
 
 
+def _fp8_choices(a: Attention) -> dict[str, bool]:
+    """A whole carry does not fit beside wide heads' tiles. Transposing V beforehand reads and writes it once more, so
+    it pays where many queries read each key, and sooner where heads are so wide that the producer cannot keep up."""
+    wide = a.dim_v > 128
+    keys_seen = statistics.mean(cost.keys_of_sampled_tiles(a, 2 * WARPGROUP_ROWS))
+    readers = a.v_group * a.seq_q * keys_seen / a.seq_kv
+    is_read_often = a.dim_v > 64 and readers >= (2048 if wide else 8192) and not (a.lengths or a.is_sparse)
+    return {"short_carry": wide and a.seq_kv <= MAX_SHORT_CARRY_KEYS, "transposed_v": is_read_often}
+
+
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     a, features = problem.attention, features_of(problem)
     assert target.arch is not None
@@ -116,8 +134,10 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     more: tuple[int, ...] = (4, 3) if _row_bytes(features) <= 384 and features.plain_scores else ()
     if a.is_sparse and not keeps_long_runs(a.visibility.mask_mod):
         more = ()  # a taller item visits more tiles that only some of its rows see; measured on an H200
+    base = _BASE.but(bias_stages=int(staged), **_fp8_choices(a) if features.fp8 else {})
     for warpgroups in (*more, 2, 1):
-        config = _tiling(features, warpgroups, staged, decodes and warpgroups == 1, target.arch.shared_bytes)
+        start = base.but(warpgroups=warpgroups, short_carry=base.short_carry and warpgroups > 1)
+        config = _tiling(features, start, decodes and warpgroups == 1, target.arch.shared_bytes)
         if not config:
             continue
         # Bias tiles and paired dropout draws both want a row for each token.

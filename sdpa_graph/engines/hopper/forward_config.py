@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
-from sdpa_graph.engines.family import Config
+from sdpa_graph.engines.family import Config, added
 from sdpa_graph.engines.features import Features, features_of
-from sdpa_graph.engines.hopper.consumer import qk_steps, tile_registers, with_carry
+from sdpa_graph.engines.hopper.consumer import carry_overflow, qk_steps, short_carry, tile_registers, with_carry
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.registers import why_not_registers
 from sdpa_graph.engines.hopper.shared import (
@@ -25,6 +25,7 @@ from sdpa_graph.problems.attention import Attention, Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
 
 MAX_SPLITS = 256
+MAX_SHORT_CARRY_KEYS = 1 << 16  # see kernels/hopper/forward_flush.h
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class ForwardConfig(Config):
     pingpong: bool = True  # whether warpgroups take strict turns
     dynamic: bool = False  # whether blocks claim items from a counter, at the price of a launch that clears it
     lean: bool = False  # whether the producer gives up all the registers that it can
+    short_carry: bool = added(False, formerly=False)  # whether FP8's sums are flushed to 16 bits
+    transposed_v: bool = added(False, formerly=False)  # whether a first pass transposes an FP8 V, into the workspace
 
     @property
     def queries(self) -> int:
@@ -73,26 +76,47 @@ class ForwardConfig(Config):
     def items(self, a: Attention) -> int:
         return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
 
+    def transposed_tiles(self, a: Attention) -> int:
+        """Those of V in the workspace. Each head has one of zeros after its last."""
+        return self.transposed_v * a.batch * a.heads // a.v_group * (ceil_div(a.seq_kv, self.keys) + 1)
+
 
 @functools.lru_cache(maxsize=1024)
 def shared_memory(config: ForwardConfig, features: Features) -> SharedMemory:
-    size = ITEMSIZE[features.element]
+    regions = _regions(config, features)
+    if config.short_carry:
+        return SharedMemory(**regions, carry=short_carry(features, config.warpgroups))
+    return with_carry(features, config.warpgroups, segmented=features.fp8, **regions)
+
+
+def transposing_shared_memory(config: ForwardConfig, features: Features) -> SharedMemory:
+    """Of the pass that transposes V: one tile in each form."""
+    regions = _regions(config.but(transposed_v=False), features) | {"carry": ABSENT}
+    used = ("v", "stored_v", "landing")
+    return SharedMemory(**{name: region._replace(stages=int(name in used)) for name, region in regions.items()})
+
+
+def overflow_bytes(config: ForwardConfig, features: Features) -> int:
+    """Of a block's carry, those that lie in the workspace."""
+    has_whole_carry = features.fp8 and not config.short_carry
+    return carry_overflow(features, shared_memory(config, features)) if has_whole_carry else 0
+
+
+def _regions(config: ForwardConfig, features: Features) -> dict[str, Region]:
+    size, transposes = ITEMSIZE[features.element], features.fp8 and not config.transposed_v
     v = Region(config.stages, tile_bytes(config.keys, features.dim_v, size))
-    transposed_v = Region(2, tile_bytes(features.dim_v, config.keys, size))
-    return with_carry(
-        features,
-        config.warpgroups,
-        segmented=features.fp8,
-        q=Region(config.q_stages, tile_bytes(WARPGROUP_ROWS, features.dim_qk, size), config.warpgroups),
-        k=Region(config.stages, tile_bytes(config.keys, features.dim_qk, size)),
-        v=transposed_v if features.fp8 else v,
-        stored_k=ABSENT,
-        stored_v=v if features.fp8 else ABSENT,
-        bias=Region(config.bias_stages, tile_bytes(config.warpgroups * WARPGROUP_ROWS, config.keys, 2)),
-        scratch=scratch_region(4 * config.warpgroups),
-        work=Region(2, 48 if features.sparse else 32),
-        landing=Region(1, 0),
-    )
+    transposed_v = Region(2 if transposes else config.stages, tile_bytes(features.dim_v, config.keys, size))
+    return {
+        "q": Region(config.q_stages, tile_bytes(WARPGROUP_ROWS, features.dim_qk, size), config.warpgroups),
+        "k": Region(config.stages, tile_bytes(config.keys, features.dim_qk, size)),
+        "v": transposed_v if features.fp8 else v,
+        "stored_k": ABSENT,
+        "stored_v": v if transposes else ABSENT,
+        "bias": Region(config.bias_stages, tile_bytes(config.warpgroups * WARPGROUP_ROWS, config.keys, 2)),
+        "scratch": scratch_region(4 * config.warpgroups),
+        "work": Region(2, 48 if features.sparse else 32),
+        "landing": Region(1, 0),
+    }
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,6 +137,10 @@ def _why_not_kernel(c: ForwardConfig, features: Features, shared_bytes: int) -> 
         return reason
     if c.keys % (32 if features.fp8 else 16):
         return f"{c.keys} keys are not a multiple of {32 if features.fp8 else 16}"
+    if (c.short_carry or c.transposed_v) and not features.fp8:
+        return "only FP8 has a carry to shorten, or a V to transpose"
+    if c.transposed_v and features.lengths:
+        return "V is transposed beforehand only where sequences have no lengths of their own"
     if reason := why_not_shared(shared_memory(c, features).size, shared_bytes):
         return reason
     needed = tile_registers(features, c.keys, c.held, c.early) + 12
@@ -124,9 +152,11 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
     assert target.arch is not None
     if reason := _why_not_kernel(c, features, target.arch.shared_bytes):
         return reason
+    if c.short_carry and a.seq_kv > MAX_SHORT_CARRY_KEYS:
+        return f"a short carry keeps sums right for at most {MAX_SHORT_CARRY_KEYS} keys"
     if a.shared_group % c.pack:
         return f"{c.pack} heads do not share one head of K and of V"
-    if c.items(a) >= 1 << 30:
+    if max(c.items(a), c.transposed_tiles(a)) >= 1 << 30:
         return "there are more items than the schedule can count"
     if c.pack > 1 and not heads_share_lists(a):
         return "each head has its own mask, so heads cannot share a tile"

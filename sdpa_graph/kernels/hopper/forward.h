@@ -14,7 +14,7 @@ DEVICE void run(const ForwardParams& p) {
     for (int w = 0; w < Cfg::kWarpgroups; ++w) QRing(w).init(1, 4);
     KRing().init(1, kConsumerWarps);
     StoredVRing().init(1, kTransposingWarps);
-    VRing().init(Features::kFp8 ? kTransposingWarps : 1, kConsumerWarps);
+    VRing().init(greater(kTransposingWarps, 1), kConsumerWarps);
     BiasRing().init(1, kConsumerWarps);
     Landing().init(1, 1);
   }

@@ -85,7 +85,7 @@ template <class Params> class Consumer {
       softmax.exponentiate(s, function.unit());
       keep_weights(s, place);
     }
-    if (flushes) flushed.flush(o), o_is_live = false;
+    if (flushes) o_is_live = flushed.flush(o);
   }
 
   // The first tile of an item or segment. With kFollows, the one before is still waiting for its last P V.

@@ -1,5 +1,6 @@
 // The producer warps of `hopper_fwd`. Warp 0 takes items off the work list and loads Q and K, and warp 1 loads V. In
-// FP8 the other two transpose V; otherwise warp 2 may load the bias. Warp 3 writes the padded rows.
+// FP8 the other two transpose V, unless transposed_v.h has; otherwise warp 2 may load the bias. Warp 3 writes the
+// padded rows.
 #pragma once
 
 #include "common/work_list.h"
@@ -7,7 +8,7 @@
 #include "hopper/forward_output.h"
 #include "hopper/unseen_keys.h"
 
-constexpr int kTransposingWarps = Features::kFp8 ? 2 : 0;
+constexpr int kTransposingWarps = Features::kFp8 && !Cfg::kTransposedV ? 2 : 0;
 // The warps that read the mailbox besides the consumers.
 constexpr int kListeningWarps = 1 + kTransposingWarps + (Shared::Bias::kStages > 0);
 
@@ -27,7 +28,7 @@ DEVICE Work work_of(const ForwardParams& p, const Item& item) {
       strip_of_rank(a, work.sequence.batch, work.head, item.rank, item.tiles, Features::kRightBound) * kItemQueries;
   // A window's tiles may start at any multiple of 16, which dropout needs, unless they must line up with something
   // else.
-  constexpr int kAlignment = Features::kPagedK || Features::kPagedV ? Cfg::kKeys : 16;
+  constexpr int kAlignment = Features::kPagedK || Features::kPagedV || Cfg::kTransposedV ? Cfg::kKeys : 16;
   work.walk(a, work.keys.along_part<kAlignment>(a, work.strip(), work.split, splits));
   return work;
 }
@@ -74,14 +75,38 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
   }
 }
 
-DEVICE void load_v(const ForwardParams& p) {
+template <class Region>
+DEVICE void load_v_tile(const ForwardParams& p, Ring<Region>& ring, Landing& landing, const Work& work) {
   const AttentionArgs& a = p.attention;
+  load_keys<Features::kDimV, Features::kPagedV>(p, p.v, a.v_pages, work, work.head / a.v_group, [&](auto start) {
+    load_seen_keys<Cfg::kKeys, kPanelsV>(ring, landing, a, work.sequence, work.keys.token, start);
+  });
+}
+
+DEVICE void load_v(const ForwardParams& p) {
   Choose<Features::kFp8, StoredVRing, VRing> ring;
   Landing landing;
-  for_each_key_tile(a, [&](const Work& work) {
-    load_keys<Features::kDimV, Features::kPagedV>(p, p.v, a.v_pages, work, work.head / a.v_group, [&](auto start) {
-      load_seen_keys<Cfg::kKeys, kPanelsV>(ring, landing, a, work.sequence, work.keys.token, start);
-    });
+  for_each_key_tile(p.attention, [&](const Work& work) { load_v_tile(p, ring, landing, work), ring.advance(); });
+}
+
+// The tiles that transposed_v.h leaves for each head. The last is the one of zeros that `Work::walk` may ask for.
+DEVICE int transposed_tiles(const AttentionArgs& a) { return ceil_div(a.seq_kv, Cfg::kKeys) + 1; }
+
+DEVICE char* transposed_tile(const ForwardParams& p, const Work& work) {
+  const AttentionArgs& a = p.attention;
+  const i64 head = i64(work.sequence.batch) * (a.heads / a.v_group) + work.head / a.v_group;
+  return p.transposed_v + (head * transposed_tiles(a) + work.keys.token / Cfg::kKeys) * Shared::V::kStageBytes;
+}
+
+DEVICE void load_transposed_v(const ForwardParams& p) {
+  constexpr int kBytes = Shared::V::kStageBytes;
+  VRing ring;
+  wait_for_previous_kernel();
+  for_each_key_tile(p.attention, [&](const Work& work) {
+    const char* tile = transposed_tile(p, work);
+    ring.wait_empty();
+    ring.expect(kBytes);
+    if (ptx::elect()) ptx::bulk_load(ring.address(), tile, kBytes, ring.full());
     ring.advance();
   });
 }
@@ -91,8 +116,8 @@ DEVICE void produce(const ForwardParams& p, int warp) {
   if (warp == 0) {
     schedule_and_load_qk(p);
   } else if (warp == 1) {
-    load_v(p);
-  } else if (Features::kFp8) {
+    Cfg::kTransposedV ? load_transposed_v(p) : load_v(p);
+  } else if constexpr (kTransposingWarps > 0) {
     StoredVRing stored;
     VRing transposed;
     for_each_key_tile(a, [&](const Work&) {
