@@ -25,12 +25,12 @@ from sdpa_graph.problems.attention import Backward
 @functools.lru_cache(maxsize=1024)
 def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> BackwardConfig | None:
     """The longest streamed tiles that fit."""
+    is_busy = features.random_dropout or not features.plain_scores
 
     def fits(c: BackwardConfig) -> bool:
         registers = register_split(WARPGROUPS, c.lean)["consumer_registers"]
-        busy = features.random_dropout or not features.plain_scores
         return all(
-            p.tile_registers(features) + (44 if passes == 1 or busy else 32) + 32 * (p.stream > 64 and busy)
+            p.tile_registers(features) + (44 if passes == 1 or is_busy else 32) + 32 * (p.stream > 64 and is_busy)
             <= registers
             and shared_memory(c, p, features, budget).size <= budget
             for p in passes_of(c, features)
@@ -44,6 +44,8 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
         for staged in dict.fromkeys((staged_bias, False))
     )
     config = next(filter(fits, configs), None)
+    if config and passes == 1 and config.stream == 64 and features.lengths and not is_busy and not features.fp8:
+        return replace(config, lean=False)  # else the loading warp spills, and the consumers can spare the registers
     if config and passes > 1 and config.stream < 64 and fits(longer := replace(config, dq_stream=64)):
         return longer
     return config

@@ -43,11 +43,13 @@ def _row_bytes(features: Features) -> int:
     return (round_up(features.dim_qk, 16) + features.dim_v) * ITEMSIZE[features.element]
 
 
-def _takes_turns(features: Features, warpgroups: int) -> bool:
+def _takes_turns(features: Features, c: ForwardConfig) -> bool:
     """Turns cost more than they bring where products are brief, or where warpgroups could run ahead of a diagonal."""
-    if warpgroups == 4:
+    if c.transposed_v:
+        return False
+    if c.warpgroups == 4:
         return not features.right_bound
-    return not features.fp8 or features.dim_v > (64 if warpgroups == 3 and features.right_bound else 128)
+    return not features.fp8 or (c.warpgroups == 3 and features.right_bound and features.dim_v > 64)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +72,7 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     if decodes:
         in_flight = _DECODE_BYTES * (1.5 if features.paged_k else 1)  # a tile of pages takes longer to start
         widths = tuple(n for n in widths if n <= 64 or 2 * n * row_bytes <= in_flight)
-    base = replace(base, pingpong=_takes_turns(features, warpgroups), lean=wide and warpgroups == 2)
+    base = replace(base, pingpong=_takes_turns(features, base), lean=wide and warpgroups == 2)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return base.but(keys=widths[-1]) if warpgroups == 1 else None  # it may spill, but still runs
 
@@ -119,7 +121,7 @@ def _fp8_choices(a: Attention) -> dict[str, bool]:
     wide = a.dim_v > 128
     keys_seen = statistics.mean(cost.keys_of_sampled_tiles(a, 2 * WARPGROUP_ROWS))
     readers = a.v_group * a.seq_q * keys_seen / a.seq_kv
-    is_read_often = a.dim_v > 64 and readers >= (2048 if wide else 8192) and not (a.lengths or a.is_sparse)
+    is_read_often = a.dim_v > 64 and readers >= (1536 if wide else 4096) and not (a.lengths or a.is_sparse)
     return {"short_carry": wide and a.seq_kv <= MAX_SHORT_CARRY_KEYS, "transposed_v": is_read_often}
 
 
@@ -142,11 +144,8 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
             continue
         # Bias tiles and paired dropout draws both want a row for each token.
         pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
-        pack = (
-            math.gcd(pack, WARPGROUP_ROWS)
-            if a.seq_q * pack > (1 if a.is_sparse else warpgroups) * WARPGROUP_ROWS
-            else pack
-        )
+        if a.seq_q * pack > (1 if a.is_sparse else warpgroups) * WARPGROUP_ROWS:
+            pack = math.gcd(pack, WARPGROUP_ROWS)  # with several items, it pays to leave no rows over
         yield from _schedules(problem, config.but(pack=pack), decodes, target.multiprocessors)
 
 
