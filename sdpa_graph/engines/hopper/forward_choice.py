@@ -43,13 +43,9 @@ def _row_bytes(features: Features) -> int:
     return (round_up(features.dim_qk, 16) + features.dim_v) * ITEMSIZE[features.element]
 
 
-def _takes_turns(features: Features, c: ForwardConfig) -> bool:
+def _takes_turns(features: Features, warpgroups: int) -> bool:
     """Turns cost more than they bring where products are brief, or where warpgroups could run ahead of a diagonal."""
-    if c.transposed_v:
-        return False
-    if c.warpgroups == 4:
-        return not features.right_bound
-    return not features.fp8 or (c.warpgroups == 3 and features.right_bound and features.dim_v > 64)
+    return not features.right_bound if warpgroups == 4 else not features.fp8
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,7 +68,7 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     if decodes:
         in_flight = _DECODE_BYTES * (1.5 if features.paged_k else 1)  # a tile of pages takes longer to start
         widths = tuple(n for n in widths if n <= 64 or 2 * n * row_bytes <= in_flight)
-    base = replace(base, pingpong=_takes_turns(features, base), lean=wide and warpgroups == 2)
+    base = replace(base, pingpong=_takes_turns(features, warpgroups), lean=wide and warpgroups == 2)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return base.but(keys=widths[-1]) if warpgroups == 1 else None  # it may spill, but still runs
 

@@ -117,7 +117,9 @@ template <class Params> class Consumer {
   // the tests for those two cases are a good part of a step's instructions.
   DEVICE int plain_tiles_ahead() const {
     if (!Cfg::kPlainLoop) return 0;
-    const int tiles = work.keys.whole_tiles_ahead(a, work.strip(slot));
+    // Rows that are all padding keep to the first slot's loop. Warpgroups that take turns from two loops run slowly.
+    const bool is_padding = !Cfg::kSkips && work.strip(slot).tokens.begin >= work.sequence.len_q;
+    const int tiles = work.keys.whole_tiles_ahead(a, work.strip(is_padding ? 0 : slot));
     return Features::kSparse ? uniform(tiles) : tiles;
   }
 
