@@ -58,6 +58,7 @@ FORWARD = {
     "decodes_in_shares": (SHARES, DECODES),
     "decodes_an_fp8_cache_in_shares": (SHARES, DECODES.but(ragged=(), dtype=BF16, cache_dtype=E4M3, h=14, left=500)),
     "decodes_an_fp8_cache_in_a_cluster": (DecodeConfig(2, blocks=2), PAGED.but(cache_dtype=E5M2, dv=16)),
+    "padding_keeps_to_the_plain_loop": (ForwardConfig(2), CAUSAL.but(b=1, sq=530, skv=600)),
     "fp8_carries_part_of_o_in_the_workspace": (ForwardConfig(2, keys=64, lean=True), LONG_FP8.but(dv=256)),
     "fp8_carries_o_in_16_bits": (ForwardConfig(2, keys=64, short_carry=True), LONG_FP8.but(skv=1700, out_dtype=BF16)),
     "fp8_transposes_v_beforehand": (

@@ -106,6 +106,30 @@ def test_the_widest_heads_take_every_costly_option_at_once():
     assert plan.name.startswith("hopper_fwd")
 
 
+@pytest.mark.parametrize(("tokens", "kv_heads", "transposed"), [(1024, 32, False), (1024, 4, True), (8192, 32, True)])
+def test_an_fp8_v_is_transposed_beforehand_where_many_queries_read_it(tokens, kv_heads, transposed):
+    assert ("transposedv" in plan_of(4, tokens, tokens, 256, dtype=E4M3, kv_heads=kv_heads).name) == transposed
+
+
+@pytest.mark.parametrize(("keys", "short"), [(65536, True), (65537, False)])
+def test_a_short_carry_serves_only_the_lengths_that_it_keeps_right(keys, short):
+    assert ("shortcarry" in plan_of(2, 4096, keys, 256, dtype=E4M3).name) == short
+
+
+def test_a_long_fp8_forward_stays_fast_with_no_workspace():
+    graph = declare("sm_90", b=2, h=32, hk=8, sq=8192, skv=8192, d=128, dtype=E4M3)
+    graph.deselect_workspace_greater_than(0)
+    assert re.match("hopper_fwd_warpgroups[23]", graph._ranked().best().name)
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (160, 160), (192, 128)])
+def test_no_backward_has_its_products_serialised(dim, dim_v):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    plan = plan_of(2, 4096, 4096, dim, backward=True, dv=dim_v)
+    kernel = next(launch.kernel for launch in plan.launches if launch.kernel.name.startswith("hopper"))
+    assert "Performance Loss" not in Nvrtc(plan.target.arch).compile_with_log(kernel)[1]
+
+
 @pytest.mark.parametrize(("batch", "ordered"), [(1, False), (16, True)])
 def test_only_a_large_backward_adds_to_dq_in_order(batch, ordered):
     assert ("ordered" in plan_of(batch, 1024, 1024, 128, backward=True, kv_heads=32).name) == ordered

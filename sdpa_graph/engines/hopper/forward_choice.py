@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -35,7 +34,10 @@ _ITEM_US_PER_ELEMENT = 5.2e-5  # of the item's Q and O; a lone warpgroup takes a
 # K and V that a block keeps in flight while decoding. Less starves it, and more makes memory slower.
 _DECODE_BYTES = 64 << 10
 _MOST_OVERFLOW_BYTES = 72 << 10  # of an FP8 carry, which then passes through L2; measured at head dim 256 on an H100
-_BASE = ForwardConfig()
+# Of the main loop's time, what is left if an FP8 V comes transposed. That saves more where heads are wider than 128,
+# since the producer cannot then keep up.
+_TRANSPOSED_SHARE, _WIDE_TRANSPOSED_SHARE = 0.92, 0.82
+_DEFAULT = ForwardConfig()
 _UNEVEN_SPLIT_KEYS = 2048  # the fewest that are worth an item of their own
 
 
@@ -111,14 +113,13 @@ def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, workers: 
         yield config.but(splits=splits)
 
 
-def _fp8_choices(a: Attention) -> dict[str, bool]:
-    """A whole carry does not fit beside wide heads' tiles. Transposing V beforehand reads and writes it once more, so
-    it pays where many queries read each key, and sooner where heads are so wide that the producer cannot keep up."""
-    wide = a.dim_v > 128
-    keys_seen = statistics.mean(cost.keys_of_sampled_tiles(a, 2 * WARPGROUP_ROWS))
-    readers = a.v_group * a.seq_q * keys_seen / a.seq_kv
-    is_read_often = a.dim_v > 64 and readers >= (1536 if wide else 4096) and not (a.lengths or a.is_sparse)
-    return {"short_carry": wide and a.seq_kv <= MAX_SHORT_CARRY_KEYS, "transposed_v": is_read_often}
+def _bases(a: Attention, features: Features, staged_bias: bool, warpgroups: int) -> Iterator[ForwardConfig]:
+    """The choices that come before a tiling's. In FP8, a whole carry does not fit beside the tiles of wide heads."""
+    short_carry = features.fp8 and warpgroups > 1 and a.dim_v > 128 and a.seq_kv <= MAX_SHORT_CARRY_KEYS
+    base = _DEFAULT.but(warpgroups=warpgroups, bias_stages=int(staged_bias), short_carry=short_carry)
+    yield base
+    if features.fp8 and warpgroups > 1 and a.dim_v > 64 and not (a.lengths or a.is_sparse):
+        yield base.but(transposed_v=True)
 
 
 def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
@@ -132,10 +133,9 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     more: tuple[int, ...] = (4, 3) if _row_bytes(features) <= 384 and features.plain_scores else ()
     if a.is_sparse and not keeps_long_runs(a.visibility.mask_mod):
         more = ()  # a taller item visits more tiles that only some of its rows see; measured on an H200
-    base = _BASE.but(bias_stages=int(staged), **_fp8_choices(a) if features.fp8 else {})
-    for warpgroups in (*more, 2, 1):
-        start = base.but(warpgroups=warpgroups, short_carry=base.short_carry and warpgroups > 1)
-        config = _tiling(features, start, decodes and warpgroups == 1, target.arch.shared_bytes)
+    for base in (base for n in (*more, 2, 1) for base in _bases(a, features, staged, n)):
+        warpgroups = base.warpgroups
+        config = _tiling(features, base, decodes and warpgroups == 1, target.arch.shared_bytes)
         if not config:
             continue
         # Bias tiles and paired dropout draws both want a row for each token.
@@ -162,7 +162,10 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
     opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
-    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic)
+    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic + c.transposed_v)
+    if c.transposed_v:
+        busy *= _WIDE_TRANSPOSED_SHARE if a.dim_v > 128 else _TRANSPOSED_SHARE
+        launches += cost.tile_traffic_us(target, 2 * a.batch * a.v.dim[1] * a.seq_kv * a.dim_v)
     partials = a.batch * a.heads * a.seq_q * a.dim_v * 8 * c.splits * (c.splits > 1)  # in fp32, written and read
     memory = cost.tile_traffic_us(target, traffic(a))
     return launches + cost.smooth_max(busy, memory) + cost.tile_traffic_us(target, partials)
