@@ -53,6 +53,7 @@ class Mla:
     ("name", "text", "count"),
     [
         ("host_costs", "times as fast as cuDNN", 2),
+        ("large_scores", "over cuDNN's: 1.00, 1.00", 10),
         ("latent_attention", "times as fast as FlashInfer", 5),
         ("mask_costs", "µs over", 9),
         ("serving_options", "; invariant", 13),
