@@ -104,6 +104,12 @@ def mask_for(batch_size: int, q_length: int, kv_length: int, **request: Any) -> 
     return LazyMask(_Meaning(description, build), (batch_size, 1, q_length, kv_length), request.get("device", "cpu"))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Where torch 2.11's compiler traces this call itself, it answers True for a plain `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _may_skip(request: dict[str, Any]) -> bool:
     """A model forbids leaving the mask out if it needs a real tensor, and Transformers does for packed documents."""
     return bool(request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip"))
@@ -126,7 +132,7 @@ def _described(batch: int, queries: int, keys: int, request: dict[str, Any]) -> 
 
 def _block_mask(batch: int, queries: int, keys: int, request: dict[str, Any]) -> Any:
     """None for a function that cannot be traced. A compiler would stop there, so it gets only Transformers' own."""
-    if torch.compiler.is_exporting() or (torch.compiler.is_compiling() and request.get("use_vmap", True)):
+    if _is_exporting() or (torch.compiler.is_compiling() and request.get("use_vmap", True)):
         return None
     function, device = request["mask_function"], request.get("device", "cpu")
     offsets = [request.get(name, 0) for name in ("q_offset", "kv_offset")]
@@ -180,7 +186,7 @@ def _padded(description: Description, live: Tensor, queries: int, dtype: torch.d
             rows = torch.arange(batch + 1, device=live.device)
             of_queries = Runs(rows * queries, torch.full_like(lengths, queries), queries, batch * queries)
             runs = of_queries, Runs(rows * keys + pad(keys - lengths, (0, 1)), lengths, keys, batch * keys)
-    if not torch.compiler.is_exporting():  # an exported program would hold for only one remainder
+    if not _is_exporting():  # an exported program would hold for only one remainder
         live = pad(live, (0, -keys % _ROW_MULTIPLE))
     bias = torch.zeros_like(live, dtype=dtype or torch.float32).masked_fill(~live, -torch.inf)
     return description._replace(bias=bias[:, None, None, :keys], runs=runs)
