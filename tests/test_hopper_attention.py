@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.harness import check_backward, check_forward
+from support.harness import built, check_backward, check_forward, forward_call
 from support.places import HOPPER
 
 from sdpa_graph.cli.check.cases import BF16, E4M3, E5M2, Case
@@ -78,6 +78,7 @@ FORWARD = {
 BACKWARD = {
     "window_over_heads": (BackwardConfig(), CAUSAL.but(h=4, hk=2, d=64, left=130, deterministic=True)),
     "narrow_second_piece": (BackwardConfig(held_for_scores=2, held_for_dp=1), PADDED.but(d=80, lens_q=(333, 70))),
+    "holds_rows_over_many_steps": (BackwardConfig(passes=2, held_for_scores=1, held_for_dp=3), CAUSAL.but(d=64)),
     "empty_second_piece": (BackwardConfig(stream=128), PADDED.but(right=None, bottom_right=False)),
     "three_passes_whole": (BackwardConfig(passes=3), PADDED.but(h=4, hk=2, sq=150, lens_q=(150, 70))),
     "parts_of_one_head": (BackwardConfig(head_parts=2, token_parts=2), PADDED.but(h=2, hk=1, d=64)),
@@ -109,6 +110,20 @@ def test_forward(name, place):
 def test_backward(name, place):
     config, case = BACKWARD[name]
     check_backward(case, place, config.name)
+
+
+@pytest.mark.parametrize(
+    "config", [ForwardConfig(2, keys=64, q_stages=2, pack=7), ServeConfig(2, keys=64)], ids=lambda c: c.family
+)
+def test_rows_that_a_pack_leaves_over_change_no_other_row(config, place):
+    """7 heads fill 63 of 64 rows. Each run follows one that leaves other numbers in shared memory."""
+    lengths = dict(lens_q=(200, 90), lens_kv=(700, 500))
+    case = Case(h=7, hk=1, sq=200, skv=700, d=64, right=0, bottom_right=True, **lengths)
+    call = check_forward(case, place, config.name)
+    first = call.read("o")
+    for spread in (0.01, 30.0) if place.is_gpu else ():
+        built(forward_call(case.but(h=8, spread=spread), place), ForwardConfig(2, keys=64, q_stages=2).name).execute()
+        np.testing.assert_array_equal(call.execute().read("o"), first)
 
 
 @pytest.mark.parametrize("rise", [-40.0, 0.5, 3.0, 200.0], ids=["falling", "within_slack", "past_slack", "overflowing"])

@@ -7,9 +7,12 @@
 class Queries {
   static constexpr int kSteps = steps_of(Features::kDimQk);
   static constexpr bool kAllInRegisters = Cfg::kHeld == kSteps;
+  static constexpr int kLoadedRows = kQueries * Cfg::kPack;
 
  public:
-  DEVICE explicit Queries(int warpgroup) : warpgroup(warpgroup), ring(warpgroup) {}
+  DEVICE explicit Queries(int warpgroup) : warpgroup(warpgroup), ring(warpgroup) {
+    if (kLoadedRows < kWarpgroupRows) zero_rows_left_over();
+  }
 
   // Takes the next item's.
   DEVICE void open() {
@@ -29,6 +32,19 @@ class Queries {
   DEVICE void undo_scaling(Scores<ScoreLayout>& s) const { half.undo_scaling(s); }
 
  private:
+  // A pack that does not divide 64 leaves rows that are never loaded. Their results are discarded, but their scores
+  // have a say in when the warp moves its softmax's reference, so what an earlier kernel left there would change the
+  // rounding of other rows. Each warp zeroes its own, in every stage.
+  DEVICE void zero_rows_left_over() const {
+    const int row = warpgroup_thread() / 2, half = warpgroup_thread() % 2;
+    QRing stages = ring;
+    for (int stage = 0; stage < Shared::Q::kStages; ++stage, stages.advance())
+      for (int step = 0; step < kSteps; ++step)
+        if (row >= kLoadedRows) chunk_at(Tile<kWarpgroupRows>{stages.address()}.chunk(row, 2 * step + half)) = Chunk{};
+    ptx::fence_async_shared();
+    ptx::sync_warp();
+  }
+
   // Rewrites the tile as fp16. Each warp converts its own 16 rows, and word i of a fragment is of line i % 2.
   DEVICE void convert(Tile<kWarpgroupRows> tile) {
     u32 words[4];

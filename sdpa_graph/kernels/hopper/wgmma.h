@@ -59,7 +59,8 @@ template <int kRows> DEVICE u32 operand_address(Tile<kRows> tile, int step) {
 // registers, which spares shared memory's bandwidth.
 template <class T, int kRows, int kSteps, int kHeld, class Right = T> struct LeftOperand {
   Tile<kRows> tile;
-  u32 held[4 * greater(kHeld, 1)];
+  // If they start undefined, ptxas 13.0 may give these registers to another product's operand while they are in use.
+  u32 held[4 * greater(kHeld, 1)] = {};
 
   DEVICE void load(Tile<kRows> from) {
     tile = from;
