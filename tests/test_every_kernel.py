@@ -26,7 +26,7 @@ FORWARD = [
     PLAIN.but(mask_mod="documents"),
     PLAIN.but(block_lists=(48, 200, "h"), dropout=0.25, rng_dump=True),
     PLAIN.but(sq=1, skv=4000),
-    PLAIN.but(dtype=E4M3),
+    PLAIN.but(d=128, dtype=E4M3),
     STEP.but(ragged=True, cache_dtype=E4M3),
     STEP.but(sq=1, lens_q=(1, 1)),
     STEP.but(h=16, sq=1, lens_q=(1, 1), d=576, dv=512, v_in_k=True),
