@@ -71,8 +71,11 @@ def test_a_model_needs_few_kernels_for_all_its_lengths(dim, kv_heads, backward):
         (1, 128, {}),
         (4096, 128, {"dtype": E4M3}),
         (4096, 128, {"backward": True}),
+        (4096, 64, {"backward": True}),
+        (4096, 160, {"backward": True}),
+        (4096, 192, {"backward": True, "dv": 128}),
     ],
-    ids=["forward", "wide", "decode", "fp8", "backward"],
+    ids=["forward", "wide", "decode", "fp8", "backward", "backward_64", "backward_160", "backward_192_128"],
 )
 def test_compiles_cleanly(queries, dim, options):
     pytest.importorskip("cuda.bindings.nvrtc")
@@ -120,14 +123,6 @@ def test_a_long_fp8_forward_stays_fast_with_no_workspace():
     graph = declare("sm_90", b=2, h=32, hk=8, sq=8192, skv=8192, d=128, dtype=E4M3)
     graph.deselect_workspace_greater_than(0)
     assert re.match("hopper_fwd_warpgroups[23]", graph._ranked().best().name)
-
-
-@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (160, 160), (192, 128)])
-def test_no_backward_has_its_products_serialised(dim, dim_v):
-    pytest.importorskip("cuda.bindings.nvrtc")
-    plan = plan_of(2, 4096, 4096, dim, backward=True, dv=dim_v)
-    kernel = next(launch.kernel for launch in plan.launches if launch.kernel.name.startswith("hopper"))
-    assert "Performance Loss" not in Nvrtc(plan.target.arch).compile_with_log(kernel)[1]
 
 
 @pytest.mark.parametrize(("batch", "ordered"), [(1, False), (16, True)])

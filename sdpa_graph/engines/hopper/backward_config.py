@@ -167,10 +167,11 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
         )
 
     bias_choices = (1,) if one.stream > 64 else (2, 1) if one.fused_dq else (2,)
-    for fewer_stages, bias_stages in itertools.product(range(c.stages, 0, -1), bias_choices):
-        for addends in (one.fused_dq, False):  # several passes gain nothing by them, and lack the registers
-            if (shared := with_stages(c.stages, fewer_stages, bias_stages, addends)).size <= budget:
-                return shared
+    # Several passes gain nothing by addends, and lack the registers.
+    addend_choices = (True, False) if one.fused_dq else (False,)
+    for fewer_stages, bias_stages, addends in itertools.product(range(c.stages, 0, -1), bias_choices, addend_choices):
+        if (shared := with_stages(c.stages, fewer_stages, bias_stages, addends)).size <= budget:
+            return shared
     # Some released configs lack room only for the shifts of Q's further stages. They must still run.
     shifts = shared.region("shifts")
     if shared.size - (shifts.stages - 1) * shifts.stage_bytes <= budget:

@@ -158,8 +158,8 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         zeroed = [(address, 4) for address in cleared if address]
         launches = ([passes.clear(zeroed)] if zeroed else []) + lists.launches
         main, *transposing = _kernels(config.compiled(features), features, a.o.dtype)
-        for kernel, blocks in (*((kernel, v_tiles) for kernel in transposing), (main, workers)):
-            launches.append(Launch(kernel, blocks, params, overlaps_previous=bool(launches)))
+        launches += [Launch(kernel, v_tiles, params, overlaps_previous=bool(launches)) for kernel in transposing]
+        launches.append(Launch(main, workers, params, overlaps_previous=bool(launches)))
         if splits:
             launches.append(passes.combine(problem, splits))
         return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

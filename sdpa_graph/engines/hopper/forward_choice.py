@@ -55,13 +55,11 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     """`base` with the widest key tile that fits, then whatever else is wanted and still does."""
     warpgroups, staged_bias = base.warpgroups, base.bias_stages > 0
 
-    def overflow(c: ForwardConfig) -> int:
-        return overflow_bytes(c, features)
-
     def fits(c: ForwardConfig) -> bool:
         needed = tile_registers(features, c.keys, c.held, c.early) + spare_registers(features, staged_bias)
         registers = register_split(warpgroups, c.lean)["consumer_registers"]
-        return needed <= registers and shared_memory(c, features).size <= budget and overflow(c) <= _MOST_OVERFLOW_BYTES
+        has_room = shared_memory(c, features).size <= budget and overflow_bytes(c, features) <= _MOST_OVERFLOW_BYTES
+        return needed <= registers and has_room
 
     wide, row_bytes = features.dim_v > 128, _row_bytes(features)
     widths = {3: (128, 96), 4: (64,)}.get(warpgroups, (128, 96, 64, 32))
@@ -92,7 +90,7 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     for wish in wishes:
         better = config.but(**wish)
         wasted = better.held and better.q_stages > 1  # a held Q frees its buffer at once
-        if fits(better) and overflow(better) <= overflow(config) and not wasted:
+        if fits(better) and overflow_bytes(better, features) <= overflow_bytes(config, features) and not wasted:
             config = better
     return config
 
