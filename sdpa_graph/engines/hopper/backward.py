@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -98,13 +99,14 @@ def _must_claim(one: Pass, features: Features) -> bool:
 
 def _products(one: Pass, features: Features, output_gradient: DataType) -> str:
     """The instructions for S and dP, for their addends, and for the gradients."""
-    element, widths = features.element, (features.dim_qk, features.dim_v, one.dq_columns(features))
-    if not features.fp8:
-        addends = wgmma_source(DataType.BFLOAT16, (one.stream,)) if element != DataType.BFLOAT16 else ""
-        return wgmma_source(element, (one.stream, *widths)) + addends
+    element, factor = features.element, DataType.HALF if features.fp8 else features.element
     dp = (element, output_gradient) if one.owns_keys else (output_gradient, element)
-    scores = (wgmma_source(left, (one.stream,), right) for left, right in dict.fromkeys(((element, element), dp)))
-    return "".join(scores) + wgmma_source(DataType.HALF, widths)
+    widths: dict[tuple[DataType, DataType], list[int]] = defaultdict(list)
+    for types in ((element, element), dp, (DataType.BFLOAT16, DataType.BFLOAT16)):
+        widths[types].append(one.stream)
+    widths[factor, factor] += features.dim_qk, features.dim_v
+    widths[output_gradient, element].append(one.dq_columns(features))
+    return "".join(wgmma_source(left, each, right) for (left, right), each in widths.items())
 
 
 @functools.lru_cache(maxsize=512)
@@ -141,7 +143,7 @@ def _kernels(
     main = assemble(f"{config.name}_{one.label}", header, BackwardParams, definitions, threads, shared.size)
     if one.ordered or not one.fused_dq:
         return (main,)
-    scratch = shared.only("scratch")
+    scratch = shared.only("scratch", "writers")
     threads = WARPGROUPS * WARPGROUP_THREADS
     definitions = common + scratch.source()
     return main, assemble("hopper_dq_finish", "hopper/dq_finish.h", BackwardParams, definitions, threads, scratch.size)

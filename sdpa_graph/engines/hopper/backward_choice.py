@@ -37,8 +37,10 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
         )
 
     streams = (128, 64) if passes == 1 else (128, 64, 32) if features.sparse else (128, 64, 48, 32)
+    if passes == 1 and features.fp8 and features.dim_qk > 32:
+        streams = (64,)  # at 128 the widened tiles leave dO one stage
     configs = (
-        BackwardConfig(passes, stream, staged_bias=staged, pingpong=passes < 3)
+        BackwardConfig(passes, stream, staged_bias=staged, pingpong=passes < 3 or features.fp8)
         for stream in streams
         if stream % stream_unit(features) == 0
         for staged in dict.fromkeys((staged_bias, False))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from sdpa_graph.backends.device import Target
-from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.arena import ceil_div, round_up
 from sdpa_graph.engines.family import Config, added, renamed
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper.maps import can_stage_bias
@@ -14,6 +14,7 @@ from sdpa_graph.engines.hopper.registers import why_not_registers
 from sdpa_graph.engines.hopper.shared import (
     STEP_BYTES,
     WARPGROUP_ROWS,
+    WARPGROUP_THREADS,
     Region,
     SharedMemory,
     scratch_region,
@@ -123,7 +124,7 @@ def _query_value_bytes(features: Features) -> tuple[int, int]:
 
     See kernels/hopper/backward_query_values.h.
     """
-    adds_shifts = features.positive_scale and not features.score_mod
+    adds_shifts = (features.positive_scale or features.fp8) and not features.score_mod
     adds_deltas = not (features.fp8 or features.random_dropout or features.mask_dropout)  # these scale dP first
     return CHUNK_BYTES if adds_shifts else 4, CHUNK_BYTES if adds_deltas else 4
 
@@ -139,7 +140,11 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
 
     def widened(wanted: bool, rows: int, dim: int) -> Region:
         """See kernels/hopper/backward_factors.h."""
-        return Region(int(features.fp8 and wanted), tile_bytes(rows, dim, _FACTOR_BYTES))
+        return Region(2 * (features.fp8 and wanted), tile_bytes(rows, dim, _FACTOR_BYTES), barriers=False)
+
+    k_bytes = tile_bytes(round_up(features.dim_qk, 64), RESIDENT, size)
+    transposed_keys = Region(int(features.fp8), k_bytes, barriers=False)
+    ds_bytes = tile_bytes(one.stream, RESIDENT, size) if features.fp8 else tile_bytes(RESIDENT, one.stream, size)
 
     def with_stages(stages: int, fewer_stages: int, bias_stages: int, addends: bool = False) -> SharedMemory:
         shift_bytes, delta_bytes = _query_value_bytes(features) if addends else (4, 4)
@@ -151,16 +156,17 @@ def shared_memory(c: BackwardConfig, one: Pass, features: Features, budget: int)
         )
         return SharedMemory(
             **dict(zip(names, tiles, strict=True)),
-            wide_q=widened(one.key_gradient, one.queries, features.dim_qk),
-            wide_d_o=widened(one.value_gradient, one.queries, features.dim_v),
-            wide_k=widened(one.fused_dq or not one.owns_keys, one.keys, features.dim_qk),
+            factor_q=widened(one.key_gradient, one.queries, features.dim_qk),
+            factor_d_o=widened(one.value_gradient, one.queries, features.dim_v),
+            factor_k=transposed_keys if one.fused_dq else widened(not one.owns_keys, one.keys, features.dim_qk),
             shifts=Region(stages * one.owns_keys, shift_bytes * one.stream, barriers=False),
             deltas=Region(fewer_stages * one.key_gradient, delta_bytes * one.stream, barriers=False),
             bias=Region(c.staged_bias * bias_stages, tile_bytes(one.queries, one.keys, 2)),
-            ds=Region(2 * one.fused_dq, tile_bytes(RESIDENT, one.stream, _FACTOR_BYTES)),
+            ds=Region(2 * one.fused_dq, ds_bytes),
             outbox=Region(c.outboxes * one.fused_dq, WARPGROUP_ROWS * one.dq_columns(features) * 4, WARPGROUPS),
             sum_arrival=Region(int(one.ordered), 0, WARPGROUPS),
             handover=Region(2 * one.ordered, 16, WARPGROUPS),
+            writers=Region(3 * features.fp8, WARPGROUPS * WARPGROUP_THREADS * 8, barriers=False),
             scratch=scratch_region(4 * WARPGROUPS),
             work=Region(2, 32),
             landing=Region(int(features.left_bound or features.right_bound), 0),
@@ -212,6 +218,8 @@ def why_not_config(problem: Backward, c: BackwardConfig, target: Target) -> str 
             return "adding to dQ in any order is not deterministic"
         if a.is_sparse and c.ordered:
             return "a sparse mask would leave gaps in the order of additions to dQ"
+    if features.fp8 and not c.pingpong:
+        return "in FP8 the warpgroups must take turns, which order the tiles that they convert for each other"
     if c.staged_bias and not can_stage_bias(a):
         return "only an aligned 16-bit bias is staged"
     budget, widest = target.arch.shared_bytes, max(c.stream, c.dq_stream, a.dim_qk, a.dim_v)

@@ -55,9 +55,9 @@ class SharedMemory:
     def region(self, name: str) -> Region:
         return self._regions[name]
 
-    def only(self, name: str) -> "SharedMemory":
-        """The same regions, with all but one absent."""
-        return SharedMemory(**{key: r if key == name else r._replace(stages=0) for key, r in self._regions.items()})
+    def only(self, *names: str) -> "SharedMemory":
+        """The same regions, with all but these absent."""
+        return SharedMemory(**{key: r if key in names else r._replace(stages=0) for key, r in self._regions.items()})
 
     def source(self) -> str:
         """`Shared::Name` for each region, as kernels/hopper/pipeline.h's `Ring` takes it."""

@@ -23,16 +23,25 @@ class ScoreFunction {
   // For an engine whose products lack this factor. Call it after `for_head`.
   DEVICE void multiply_products_by(float factor) { scale *= factor; }
 
+  // For an engine that divides by the products' scale, which this returns. FP8 products are under 2^40, so a scale
+  // that is raised to 2^-64 still leaves scores that fp32's exponential cannot tell from 0.
+  DEVICE float make_invertible() {
+    constexpr float kLeast = 0x1p-64f;
+    return scale = Features::kFp8 && fabsf(scale) < kLeast ? kLeast : scale;
+  }
+
   // What dQ and dK are multiplied by at the end, in place of each score's gradient.
   float attn_scale;
 
   // The natural-log units in one unit of what `apply` gives. Always positive.
-  DEVICE float unit() const { return kFolded && folds() ? scale : 1.f; }
+  DEVICE float unit() const { return leaves_products_alone() ? scale : 1.f; }
+
+  DEVICE bool leaves_products_alone() const { return kFolded && folds(); }
 
   // Turns products into scores. `bias(line, e, index)` gives the bias, for engines that stage it themselves.
   template <class Layout, class Bias>
   DEVICE void apply(Scores<Layout>& s, const Sequence& sequence, const Place<Layout>& place, Bias bias) const {
-    if (kFolded && folds()) return;
+    if (leaves_products_alone()) return;
     float slopes[Layout::kLines];
 #pragma unroll
     for (int l = 0; l < Layout::kLines; ++l)

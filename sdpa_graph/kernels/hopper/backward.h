@@ -20,7 +20,6 @@ template <class Consumer> DEVICE void run_pass(const BackwardParams& p) {
     BiasRing().init(1, kConsumerWarps);
     DsRing().init(kConsumerWarps, 1);
     Landing().init(1, 1);
-    QFactor::init(), DoFactor::init(), KFactor::init();
     for (int w = 0; w < kWarpgroups; ++w) Outbox(w).init(4, 1), SumArrival(w).init(1, 1), HandoverMailbox(w).init(1, 1);
   }
   // The first pass waits for the deltas. A later one starts only after that, and needs nothing of the passes before it.

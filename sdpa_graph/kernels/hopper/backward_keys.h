@@ -9,6 +9,7 @@
 #pragma once
 
 #include "hopper/backward.h"
+#include "hopper/backward_ds.h"
 
 class KeyConsumer {
  public:
@@ -20,8 +21,10 @@ class KeyConsumer {
         function(a),
         rounding(p, function.attn_scale),
         dq_sender(p, index, function.attn_scale),
-        dk_writer(GradientWriter::of_dk(p, function.attn_scale)),
-        dv_writer(GradientWriter::of_dv(p)) {}
+        dk_writer(p, function.attn_scale),
+        dv_writer(p, function.attn_scale) {
+    if (Shifts::kAreAddends) function.make_invertible();
+  }
 
   DEVICE void run() {
     WorkMailbox mailbox;
@@ -30,15 +33,15 @@ class KeyConsumer {
       has_keys = false;
       bool last = false;
       work.for_each_step(p, [&](const Step& at) { step(at, last = work.is_last(p, at)); });
-      if (Features::kSparse && Cfg::kManyHeads && has_keys && !last) release_v(), release_k();
+      if (Features::kSparse && Cfg::kManyHeads && has_keys && !last) release_v(), k_ring.release();
       if (Cfg::kValueGradient) store<Cfg::Dv>(dv, p.dv, p.dv_parts, a.v_group, dv_writer);
       if (Cfg::kKeyGradient) store<Cfg::Dk>(dk, p.dk, p.dk_parts, a.k_group, dk_writer);
     }
     turns.finish();
     rounding.finish(p, function.attn_scale);
-    if (Cfg::kOrdered) dq_sender.writer.finish(p.fp8.dq);
-    if (Cfg::kKeyGradient) dk_writer.finish(p.fp8.dk);
-    if (Cfg::kValueGradient) dv_writer.finish(p.fp8.dv);
+    if (Cfg::kOrdered) dq_sender.writer.finish();
+    if (Cfg::kKeyGradient) dk_writer.finish();
+    if (Cfg::kValueGradient) dv_writer.finish();
   }
 
  private:
@@ -53,15 +56,16 @@ class KeyConsumer {
     shifts.start_reading();
     if (Shifts::kAreAddends || Deltas::kAreAddends) pin(halves.words);
     const Tile<kQueries> q{q_ring.address()}, d_o{do_ring.address()};
+    // Where a tile is narrow enough to leave warps idle in widening it, they differ between Q and dO.
+    if (Features::kFp8)
+      do_ring.wait_full(), q_factor.prepare(q.address, warp), do_factor.prepare(d_o.address, warp ^ 4);
     turns.take();
     k.times_transposed(scores.s, q, [&] { shifts.add_to(scores.s, halves); });
-    do_ring.wait_full();
+    if (!Features::kFp8) do_ring.wait_full();
     if (kNeedsDs) v.times_transposed(scores.ds, d_o, [&] { deltas.add_to(scores.ds, halves); });
+    if (!has_keys) k_factor.prepare(k_ring.address(), warp);
     turns.pass();
 
-    // Where a tile is narrow enough to leave warps idle, they differ between Q and dO.
-    q_factor.prepare(q, warp), do_factor.prepare(d_o, warp ^ 4);
-    if (!has_keys) k_factor.prepare({k_ring.address()}, warp);
     scores.locate(at, dropout, !has_keys || Cfg::kManyHeads);
     has_keys = true;
     const bool huge = shifts.has_huge_rows();
@@ -72,34 +76,40 @@ class KeyConsumer {
     scores.find_probabilities(dropout, [&](int, int e) { return shifts[e]; });
 
     ScoreOperand probabilities, ds;
+    StoredScores stored_ds;
     if (kNeedsDs) {
       pin(scores.s), do_ring.hold_order();
       await_products<0>(scores.ds);
       deltas.read();
       if (!Cfg::kValueGradient) do_ring.release();
       scores.find_gradients(rounding.dp_scale, [&](int, int e) { return deltas[e]; });
-      rounding.gradients(ds, scores.ds);
+      rounding.gradients(ds, stored_ds, scores.ds);
     }
     if (Cfg::kValueGradient) rounding.probabilities(probabilities, scores.kept);
-    if (Features::kFp8) q_factor.await(), do_factor.await(), ptx::fence_async_shared();
-    if (Cfg::kFusedDq) share(ds);
-    if (!kNeedsDs) q_ring.release();
+    if (Cfg::kFusedDq) shared_ds.write(stored_ds, warp);
+    if (!kNeedsDs && !Features::kFp8) q_ring.release();
     if (last) release_v();
 
     DqPiece::Registers dq;
     turns.take();
+    if (Features::kFp8) ptx::fence_async_shared();
     if constexpr (Cfg::kValueGradient) accumulate_product<Factor>(dv, probabilities, do_factor.of(d_o));
     if constexpr (Cfg::kKeyGradient) accumulate_product<Factor>(dk, ds, q_factor.of(q));
-    if constexpr (Cfg::kFusedDq) start_dq(dq);
+    if constexpr (Cfg::kFusedDq) shared_ds.start_dq(dq, dq_sender.piece, k_factor.of(Tile<kKeys>{k_ring.address()}));
     turns.pass();
 
+    // In FP8 those products read the widened tiles, so the loaded ones are free already.
+    if (Features::kFp8) q_ring.release();
+    if (Features::kFp8 && Cfg::kValueGradient) do_ring.release();
     await_products<Cfg::kFusedDq>();
-    if (Cfg::kValueGradient) pin(dv), pin(probabilities), do_factor.release(), do_ring.release();
-    if (Cfg::kKeyGradient) pin(dk), pin(ds), q_factor.release(), q_ring.release();
+    if (Cfg::kValueGradient) pin(dv), pin(probabilities);
+    if (Cfg::kKeyGradient) pin(dk), pin(ds);
+    if (!Features::kFp8 && Cfg::kValueGradient) do_ring.release();
+    if (!Features::kFp8 && Cfg::kKeyGradient) q_ring.release();
     if (Cfg::kFusedDq) {
       const DqTurn turn = dq_sender.prepare(p, work, at);
       await_products<0>(dq);
-      if (last) release_k();
+      if (last) k_ring.release();
       dq_sender.send(p, work, at, turn, dq);
     }
   }
@@ -110,37 +120,13 @@ class KeyConsumer {
     k_ring.wait_full(), k.load(Tile<kKeys>{k_ring.address()}.from_row(row));
   }
 
-  DEVICE void release_k() { k_factor.release(), k_ring.release(); }
   DEVICE void release_v() {
     if (kNeedsDs) v_ring.release();
   }
 
-  // Writes this warpgroup's rows of dS^T. The ring has two buffers and needs no `empty` barrier: a warpgroup that gets
-  // here has seen the other's previous dS, which that one wrote after it had finished with this buffer.
-  DEVICE void share(const ScoreOperand& ds) {
-    Tile<kKeys> own = Tile<kKeys>{ds_ring.address()}.from_row(warpgroup * kWarpgroupRows);
-#pragma unroll
-    for (int i = 0; i < kQueries / 16; ++i) ptx::store_matrices<false>(operand_address(own, i), ds + 4 * i);
-    ds_ring.mark_full();
-  }
-
-  // Starts this warpgroup's piece of dS K, once both have shared their dS, and so have prepared K too.
-  template <int N> DEVICE void start_dq(float (&dq)[N]) {
-    auto ds = Tile<kKeys>{ds_ring.address()}.from_byte(dq_sender.piece.first_row() * sizeof(Factor));
-    auto keys = k_factor.of({k_ring.address()}).from_byte(dq_sender.piece.first_column() * sizeof(Factor));
-    ds_ring.wait_full();
-    ds_ring.advance();
-    ptx::fence_async_shared();  // here it costs less than where dS is written, since products are running
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i)
-      ptx::Wgmma<Factor, 2 * N>::template run<true, true>(dq, ds.down(i), keys.down(i), i > 0);
-    ptx::wgmma_commit();
-  }
-
   // Where several items add to one tile of dK or dV, each leaves an fp32 part for passes/sum_parts.h.
-  template <class T, int N>
-  DEVICE void store(const float (&gradient)[N], const TensorArg& out, char* parts, int group, GradientWriter& writer) {
+  template <class T, int N, class Writer>
+  DEVICE void store(const float (&gradient)[N], const TensorArg& out, char* parts, int group, const Writer& writer) {
     const int batch = work.sequence.batch, head = Cfg::kManyHeads ? work.head / group : work.head;
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
@@ -149,7 +135,7 @@ class KeyConsumer {
       if (Cfg::kParts && parts) {
         i64 part = (i64(batch) * a.heads + work.head) / p.heads_per_item * p.token_parts + work.part;
         float* row = reinterpret_cast<float*>(parts) + (part * a.seq_kv + key) * 2 * N;
-        store_line(live ? row : nullptr, gradient, l, writer.scale);
+        store_line(live ? row : nullptr, gradient, l, writer.scale());
       } else {
         writer.store(live ? row_of<T>(out, batch, head, key) : nullptr, gradient, l);
       }
@@ -165,14 +151,15 @@ class KeyConsumer {
   VRing v_ring;
   DoRing do_ring;
   BiasRing bias_ring;
-  DsRing ds_ring;
+  SharedDs shared_ds;
   QFactor q_factor;
   DoFactor do_factor;
   KFactor k_factor;
   ScoreFunction function;
   ScoreRounding rounding;
   DqSender dq_sender;
-  GradientWriter dk_writer, dv_writer;
+  GradientWriter<kDk> dk_writer;
+  GradientWriter<kDv> dv_writer;
 
   Work work;
   bool has_keys;  // whether the item's K and V have arrived; they are not loaded for an item with no steps

@@ -8,7 +8,9 @@
 
 class BackwardLoader {
  public:
-  DEVICE explicit BackwardLoader(const BackwardParams& params) : p(params), a(params.attention) {}
+  DEVICE explicit BackwardLoader(const BackwardParams& params) : p(params), a(params.attention) {
+    if (Features::kFp8 && Shifts::kAreAddends) fp8_inverse_scale = 1.f / ScoreFunction(a).make_invertible();
+  }
 
   // Takes the next item only when it has started the last loads of this one, so that items start in the order in
   // which they were claimed.
@@ -88,7 +90,7 @@ class BackwardLoader {
     auto load_do = [&] { load_tile<kQueries, kPanelsV>(do_ring, streams.do_or_v.of_head(step.head), step.tile.token); };
     load_tile<kQueries, kPanelsQK>(q_ring, streams.q_or_k.of_head(step.head), step.tile.token);
     if (!kDoLags) load_do();
-    Shifts(q_ring).write(stats, p.inverse_scale);
+    Shifts(q_ring).write(stats, Features::kFp8 ? fp8_inverse_scale : p.inverse_scale);
     q_ring.mark_full();
     if (kDoLags) load_do();
     if (kNeedsDs) Deltas(do_ring).write(deltas), do_ring.mark_full();
@@ -103,6 +105,7 @@ class BackwardLoader {
   DoRing do_ring;
   BiasRing bias_ring;
   Landing landing;
+  float fp8_inverse_scale = 0.f;  // the host cannot know it, since the descales are on the device
 };
 
 // Zeroes the rows of a gradient that lie outside `covered(sequence)`.

@@ -15,7 +15,7 @@ class QueryConsumer {
 
   DEVICE void run() {
     WorkMailbox mailbox;
-    GradientWriter writer = GradientWriter::of_dq(p, function.attn_scale);
+    const GradientWriter<kDq> writer(p, function.attn_scale);
     for (work = mailbox.receive(a); work.exists(); work = mailbox.receive(a)) {
       clear(dq);
       has_queries = false;
@@ -27,7 +27,7 @@ class QueryConsumer {
       }
     }
     turns.finish();
-    writer.finish(p.fp8.dq);
+    writer.finish();
   }
 
  private:
@@ -43,9 +43,9 @@ class QueryConsumer {
     q.times_transposed(scores.s, k);
     v_ring.wait_full();
     d_o.times_transposed(scores.ds, v);
+    k_factor.prepare(k.address, warp);
     turns.pass();
 
-    k_factor.prepare(k, warp);
     scores.locate(at, dropout, !has_queries);
     has_queries = true;
     const bool huge = wave_any(marks_huge_row(shifts[0]) || marks_huge_row(shifts[1]));
@@ -59,15 +59,16 @@ class QueryConsumer {
     v_ring.release();
     scores.find_gradients(rounding.dp_scale, [&](int l, int) { return deltas[l]; });
     ScoreOperand ds;
-    rounding.gradients(ds, scores.ds);
-    if (Features::kFp8) k_factor.await(), ptx::fence_async_shared();
+    StoredScores stored_ds;
+    rounding.gradients(ds, stored_ds, scores.ds);
     if (last) do_ring.release();
 
     turns.take();
+    if (Features::kFp8) ptx::fence_async_shared();
     accumulate_product<Factor>(dq, ds, k_factor.of(k));
     turns.pass();
     await_products<0>(dq, ds);
-    k_factor.release(), k_ring.release();
+    k_ring.release();
   }
 
   DEVICE void take_queries() {

@@ -41,6 +41,7 @@ template <class Region> class QueryValues {
   template <int N> DEVICE void add_to(float (&d)[N], const Halves& halves) const {
     // Rows of 16 bytes, not swizzled. A step is 32 bytes deep and reads each row twice, so the left operand is halves.
     constexpr u64 kEightRowsApart = u64(8 * sizeof(Chunk) >> 4) << 32;
+    if (kAreAddends && Features::kFp8) ptx::wgmma_fence();  // only instructions of one shape may follow without it
     if constexpr (kAreAddends)
       ptx::Wgmma<bf16, 2 * N>::template run<false>(d, halves.words,
                                                    kEightRowsApart | (shared_at(offset) & 0x3ffff) >> 4, true);
@@ -101,7 +102,7 @@ class Shifts : public QueryValues<Shared::Shifts> {
     for (int i = 0; i < kPerLane; ++i) {
       const float natural = natural_stats(stats[i]);
       any_huge |= is_huge(natural);
-      addends[i] = is_huge(natural) ? 0.f : natural == -infinity() ? natural : -natural * inverse_scale;
+      addends[i] = is_huge(natural) ? 0.f : (natural == -infinity() ? natural : -natural) * inverse_scale;
     }
     QueryValues::write([&](int i) { return addends[i]; }, wave_any(any_huge));
   }

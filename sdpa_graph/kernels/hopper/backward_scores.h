@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper/backward_factors.h"
+#include "hopper/backward_output.h"
 
 // A warpgroup's 64 resident tokens are the lines, so in a pass that owns the keys the scores are transposed.
 using Layout = AccumulatorLayout<kStream, Cfg::kOwnsKeys>;

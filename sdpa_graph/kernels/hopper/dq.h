@@ -12,7 +12,7 @@
 // Otherwise the sums start as zeros, tiles add in any order, and dq_finish.h converts the sums.
 #pragma once
 
-#include "hopper/backward_factors.h"
+#include "hopper/backward_output.h"
 
 constexpr int kStripRows = 16;
 
@@ -65,7 +65,7 @@ struct DqPiece {
   }
 
   DEVICE void store(const BackwardParams& p, const Sequence& sequence, const Step& step, const Registers& dq,
-                    GradientWriter& writer) const {
+                    const GradientWriter<kDq>& writer) const {
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
       int query = step.tile.token + first_row() + AccumulatorLayout<kColumns>::row(l);
@@ -124,10 +124,10 @@ using HandoverMailbox = Mailbox<Shared::Handover, Handover>;
 class DqSender {
  public:
   DEVICE DqSender(const BackwardParams& p, int warpgroup, float attn_scale)
-      : piece{warpgroup}, writer(GradientWriter::of_dq(p, attn_scale)), outbox(warpgroup), arrival(warpgroup) {}
+      : piece{warpgroup}, writer(p, attn_scale), outbox(warpgroup), arrival(warpgroup) {}
 
   DqPiece piece;
-  GradientWriter writer;
+  GradientWriter<kDq> writer;
 
   // Waits until the outbox is ready for `send`, while the product still runs.
   DEVICE DqTurn prepare(const BackwardParams& p, const Work& work, const Step& step) {
@@ -150,7 +150,7 @@ class DqSender {
     piece.store(p, work.sequence, step, dq, writer);
   }
 
- private:
+ public:
   DEVICE void hand_over() {
     outbox.mark_full();
     outbox.advance();

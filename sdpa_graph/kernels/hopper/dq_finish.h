@@ -11,11 +11,11 @@ DEVICE void run(const BackwardParams& p) {
   DqPiece piece{warp_index() / 4};
   int strips = strips_in(sequence, step);
   const char* sum = DqSums(p, sequence).of(step, strips) + piece.offset(strips);
-  GradientWriter writer = GradientWriter::of_dq(p, ScoreFunction(a).attn_scale);
+  const GradientWriter<kDq> writer(p, ScoreFunction(a).attn_scale);
   wait_for_previous_kernel();
   if (warp_index() % 4 >= piece.own_strips(strips)) return;
   DqPiece::Registers dq = {};
   piece.add(dq, reinterpret_cast<const Chunk*>(sum));
   piece.store(p, sequence, step, dq, writer);
-  writer.finish(p.fp8.dq);
+  writer.finish();
 }
