@@ -15,6 +15,7 @@ import sdpa_graph as sg
 DEVICE, SHRUNK_BY = ("cuda", 1) if torch.cuda.is_available() else ("cpu", 64)
 HEADS, TOKENS, FEATURES = 8, 4096 // SHRUNK_BY, 128
 SPREADS = 1, 2, 4, 8, 32
+O_SCALE = 64.0
 TYPES = {"HALF": torch.float16, "BFLOAT16": torch.bfloat16}
 
 
@@ -43,6 +44,19 @@ def attend(library: Library, data_type: str, inputs: list[Tensor], scale: float)
     return [o, *gradients]
 
 
+def attend_in_fp8(library: Library, inputs: list[Tensor], scale: float) -> Tensor:
+    """O, from Q, K and V. Its scale suits the largest spread."""
+    types, graph = library.module.data_type, library.pygraph("FP8_E4M3")
+    scales = [torch.full((1, 1, 1, 1), x, device=DEVICE) for x in (1.0, 1.0, 1.0, 1 / 256, 256.0, O_SCALE)]
+    pack = {graph.tensor(dim=x.shape, stride=x.stride(), data_type=types.FP8_E4M3): x for x in inputs}
+    pack |= {graph.tensor_like(x): x for x in scales}
+    o, _, *amaxes = graph.sdpa_fp8(*pack, attn_scale=scale, generate_stats=False)
+    results = [o.set_data_type(types.FP8_E4M3), *(x.set_data_type(types.FLOAT) for x in amaxes)]
+    arrays = [torch.empty_like(inputs[0]), scales[0].clone(), scales[0].clone()]
+    run(library, graph, pack, results, arrays)
+    return arrays[0].float() / O_SCALE
+
+
 def exact(inputs: list[Tensor], scale: float) -> list[Tensor]:
     """The same, for the last head."""
     q, k, v, d_o = (x[0, -1].double().requires_grad_() for x in inputs)
@@ -68,6 +82,15 @@ def main() -> None:
             ours, *rivals = (errors(attend(library, data_type, inputs, scale), wanted) for library in libraries)
             over = [f"over cuDNN's: {ours[0] / theirs[0]:.2f}, {ours[1] / theirs[1]:.2f}" for theirs in rivals]
             print(f"{data_type:8} spread {spread:2}: forward {ours[0]:.1e}, backward {ours[1]:.1e}", *over, sep="; ")
+
+    inputs = list(torch.randn(4, 1, HEADS, TOKENS, FEATURES, device=DEVICE).to(torch.float8_e4m3fn))
+    for spread in SPREADS:
+        scale = spread * FEATURES**-0.5
+        o = exact(inputs, scale)[0]
+        results = (attend_in_fp8(library, inputs[:3], scale)[0, -1] for library in libraries)
+        own, *others = (float((x - o).norm() / o.norm()) for x in results)
+        over = [f"over cuDNN's: {own / theirs:.2f}" for theirs in others]
+        print(f"FP8_E4M3 spread {spread:2}: forward {own:.1e}", *over, sep="; ")
 
 
 if __name__ == "__main__":

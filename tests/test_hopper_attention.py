@@ -21,6 +21,7 @@ CAUSAL = Case(b=2, h=3, sq=400, skv=430, d=32, right=0, bottom_right=True)
 PADDED = CAUSAL.but(lens_q=(400, 70), lens_kv=(430, 20))
 UNSEEN = Case(h=1, sq=150, skv=430, right=0, spoil_unseen=True)
 PAGED = Case(h=6, hk=2, sq=3, skv=640, d=48, dv=32, page=32, lens_q=(3, 1), lens_kv=(601, 0), sink=True, dropout=0.25)
+EVEN = Case(b=3, h=6, hk=2, sq=100, skv=230, d=32)
 LONG_FP8 = Case(b=1, h=2, sq=70, skv=1150, d=32, dtype=E4M3, right=0, bottom_right=True)
 STEP = Case(
     b=5, h=4, hk=1, sq=70, skv=1500, d=40, page=12, ragged=True, right=0, bottom_right=True, spoil_unseen=True
@@ -42,6 +43,15 @@ FORWARD = {
         ForwardConfig(2, keys=32),
         PADDED.but(left=230, lens_q=(333, 70), lens_kv=(430, 200)),
     ),
+    "splits_a_tail": (ForwardConfig(2, keys=32, pack=3, tail_splits=3), EVEN.but(sink=True, score_outputs=True)),
+    "splits_a_tail_among_more_blocks_than_it_has_tiles": (
+        ForwardConfig(3, tail_splits=4),
+        EVEN.but(b=1, h=1, hk=1, sq=100),
+    ),
+    "fp8_splits_a_tail": (
+        ForwardConfig(2, keys=64, tail_splits=2, transposed_v=True),
+        EVEN.but(dtype=E4M3, skv=1300, h=2, hk=1, b=1, sq=600),
+    ),
     "fp8_in_96_keys": (ForwardConfig(3, keys=96), CAUSAL.but(dtype=E4M3, d=64)),
     "claims_items": (ForwardConfig(2, keys=64, q_stages=2, dynamic=True), PADDED.but(right=None, bottom_right=False)),
     "refills_q_once_it_is_held": (ForwardConfig(2, keys=64, held=3), PADDED.but(d=40)),
@@ -59,6 +69,8 @@ FORWARD = {
     "decodes_an_fp8_cache_in_shares": (SHARES, DECODES.but(ragged=(), dtype=BF16, cache_dtype=E4M3, h=14, left=500)),
     "decodes_an_fp8_cache_in_a_cluster": (DecodeConfig(2, blocks=2), PAGED.but(cache_dtype=E5M2, dv=16)),
     "padding_keeps_to_the_plain_loop": (ForwardConfig(2), CAUSAL.but(b=1, sq=530, skv=600)),
+    "fp8_flushes_in_a_run_of_whole_tiles": (ForwardConfig(3, keys=64), LONG_FP8.but(out_dtype=BF16)),
+    "fp8_with_a_negative_scale_has_no_such_runs": (ForwardConfig(3, keys=64), LONG_FP8.but(scale=-0.2)),
     "fp8_carries_part_of_o_in_the_workspace": (ForwardConfig(2, keys=64, lean=True), LONG_FP8.but(dv=256)),
     "fp8_carries_o_in_16_bits": (ForwardConfig(2, keys=64, short_carry=True), LONG_FP8.but(skv=1700, out_dtype=BF16)),
     "fp8_transposes_v_beforehand": (
@@ -93,6 +105,8 @@ BACKWARD = {
         CAUSAL.but(h=2, hk=1, d=64, sq=130, skv=4200, lens_q=(130, 70), lens_kv=(4200, 700)),
     ),
     "fp8_widens_its_factors": (BackwardConfig(), PADDED.but(h=2, hk=1, d=80, dv=48, dtype=E4M3, do_dtype=E5M2)),
+    "fp8_shares_dq_by_rows": (BackwardConfig(stream=128, ordered=False), PADDED.but(h=1, dtype=E4M3)),
+    "fp8_in_three_passes": (BackwardConfig(passes=3), CAUSAL.but(b=1, h=2, dtype=E4M3, out_dtype=BF16)),
     "fp8_in_two_passes": (
         BackwardConfig(passes=2, token_parts=2),
         UNSEEN.but(d=32, dtype=E5M2, do_dtype=E4M3, out_dtype=BF16),
@@ -110,6 +124,26 @@ def test_forward(name, place):
 def test_backward(name, place):
     config, case = BACKWARD[name]
     check_backward(case, place, config.name)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1e-25, 300.0])
+def test_fp8_stats_are_divided_by_any_scale(scale, place):
+    """The tensor cores subtract Stats from Q K^T before it is scaled. The first 50 queries see nothing."""
+    case = Case(b=1, h=1, sq=150, skv=100, d=64, dtype=E4M3, out_dtype=BF16, right=0, bottom_right=True, scale=scale)
+    check_backward(case, place, BackwardConfig().name)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"sink": True}, {"right": 90}, {"right": None}, {"bottom_right": True}, {"lens_q": (70,), "lens_kv": (0,)}],
+    ids=["causal", "sink", "wider", "unmasked", "bottom_right", "no_keys"],
+)
+def test_amax_s_is_right_though_the_reference_lags(changes, place):
+    """Key 60 is the strongest, but within the slack of the first tile's maximum."""
+    case = Case(b=1, h=1, sq=70, skv=160, d=16, dtype=E4M3, right=0, scale=1.0).but(**changes)
+    queries, keys = np.zeros(case.dim("q")), np.zeros(case.dim("k"))
+    queries[..., 0], keys[:, :, 60, 0] = 1, 2
+    check_forward(case, place, ForwardConfig(1, keys=32).name, q=queries, k=keys)
 
 
 @pytest.mark.parametrize(

@@ -54,12 +54,12 @@ def test_a_cache_of_millions_of_tokens_keeps_the_fast_kernels(queries, d, dv, li
     assert graph._ranked().best().name.startswith("hopper")
 
 
-@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("backward", "causal"), [(False, True), (False, False), (True, True)])
 @pytest.mark.parametrize("kv_heads", [32, 8, 1])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_a_model_needs_few_kernels_for_all_its_lengths(dim, kv_heads, backward):
+def test_a_model_needs_few_kernels_for_all_its_lengths(dim, kv_heads, backward, causal):
     shapes = [(batch, tokens, tokens) for batch in (1, 3, 32) for tokens in (1, 9, 40, 130, 300, 700, 3000, 20000)]
-    plans = [plan_of(*shape, dim, backward, kv_heads=kv_heads, use_causal_mask=True) for shape in shapes]
+    plans = [plan_of(*shape, dim, backward, kv_heads=kv_heads, use_causal_mask=causal) for shape in shapes]
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 6
 
 
@@ -119,10 +119,18 @@ def test_a_short_carry_serves_only_the_lengths_that_it_keeps_right(keys, short):
     assert ("shortcarry" in plan_of(2, 4096, keys, 256, dtype=E4M3).name) == short
 
 
-def test_a_long_fp8_forward_stays_fast_with_no_workspace():
-    graph = declare("sm_90", b=2, h=32, hk=8, sq=8192, skv=8192, d=128, dtype=E4M3)
+@pytest.mark.parametrize(("heads", "split"), [(9, True), (16, False), (33, False)])
+def test_a_tail_is_split_where_it_would_leave_most_multiprocessors_idle(heads, split):
+    graph = declare("sm_90", b=1, h=heads, hk=heads, sq=2048, skv=2048, d=128)
+    assert ("tailsplits" in graph._ranked().best().name) == split
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "dim"), [(E4M3, 128), (BF16, 64), (BF16, 128)])
+def test_a_long_forward_stays_fast_with_no_workspace(dtype, dim, causal):
+    graph = declare("sm_90", b=2, h=32, hk=8, sq=8192, skv=8192, d=dim, dtype=dtype, use_causal_mask=causal)
     graph.deselect_workspace_greater_than(0)
-    assert re.match("hopper_fwd_warpgroups[23]", graph._ranked().best().name)
+    assert re.match("hopper_fwd_warpgroups[234]", graph._ranked().best().name)
 
 
 @pytest.mark.parametrize(("batch", "ordered"), [(1, False), (16, True)])

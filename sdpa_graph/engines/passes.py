@@ -101,6 +101,19 @@ class PlannedWorkArg(Struct):
     packs: Divisor  # of heads
 
 
+class TailArg(Struct):
+    """See kernels/common/tail.h."""
+
+    first_item: I32
+    items: I32  # 0 if there is no tail
+    splits: Divisor  # of each
+    rows: Divisor  # of each: its queries, times the heads of a pack
+    item_queries: I32
+    pack: Divisor
+    packs: Divisor  # of a sequence
+    tiles: Divisor  # of a sequence's queries
+
+
 class CombineArg(Struct):
     o: TensorArg | None
     splits: SplitsArg | None
@@ -110,6 +123,7 @@ class CombineArg(Struct):
 class CombineParams(Struct):
     merge: CombineArg
     work: PlannedWorkArg | None = None
+    tail: TailArg | None = None
     sharers_log2: I32 = 0
     queries: Divisor
     heads: Divisor
@@ -144,7 +158,7 @@ def _combine(problem: Forward, threads: int, splits: SplitsArg, invariant: bool,
     planned = params.work is not None
     size = _THREADS if planned else 128
     cfg = merge_constants(features, a.o.dtype, invariant, at_once)
-    made = kernel("combine", CombineParams, features, size, planned=planned, **cfg)
+    made = kernel("combine", CombineParams, features, size, planned=planned, tail=params.tail is not None, **cfg)
     return Launch(made, ceil_div(threads, size), params.pack(), overlaps_previous=True)
 
 
@@ -160,6 +174,12 @@ def combine(problem: Forward, splits: SplitsArg) -> Launch:
     sharers_log2 = min((ceil_div(splits.count, at_once) - 1).bit_length(), 5)
     threads = a.batch * a.heads * a.seq_q * _pieces(a) << sharers_log2
     return _combine(problem, threads, splits, False, at_once, sharers_log2=sharers_log2)
+
+
+def combine_tail(problem: Forward, tail: TailArg, splits: SplitsArg) -> Launch:
+    """The same for the items of a list's tail."""
+    threads = tail.items * tail.rows.value * _pieces(problem.attention)
+    return _combine(problem, threads, splits, False, _SPLITS_AT_ONCE, tail=tail)
 
 
 def combine_cut_queries(

@@ -13,8 +13,9 @@ from sdpa_graph.problems.dtypes import ITEMSIZE
 
 # A sum of FP8 products loses up to 1% for each 512 keys, so O is flushed that often. See forward_flush.h.
 _FP8_SEGMENT_KEYS = 512
-# Lifts an FP8 P away from underflow, as far as the softmax's slack and e4m3's 448 allow.
-_FP8_GAIN_LOG2 = 6
+# Lifts an FP8 P away from underflow. What e4m3 has left above it is the softmax's slack. With 6, so many tiles of
+# normal scores are redone that the kernel takes 4 to 10% longer on an H100; with 4, it saves only 1% more.
+_FP8_GAIN_LOG2 = 5
 # The same for the fp16 P that goes with a widened FP8 cache.
 WIDENED_GAIN_LOG2 = 10
 
@@ -57,13 +58,12 @@ def consumer_constants(features: Features, keys: int, **others: Any) -> dict[str
         "keys": keys,
         "element": features.element,
         "staged_bias": features.element,
+        "exact_max": features.exact_max,
         "gain_log2": _FP8_GAIN_LOG2 * features.fp8,
         "segment_tiles": fp8_segment_tiles(features, keys),
         "producer_warpgroups": 1,
-        **dict.fromkeys(
-            ("split", "planned", "plain_loop", "invariant", "swaps_slots", "operands_by_copy_async", "short_carry"),
-            False,
-        ),
+        **dict.fromkeys(("split", "tail", "planned", "invariant", "swaps_slots"), False),
+        **dict.fromkeys(("plain_loop", "tight_loop", "operands_by_copy_async", "short_carry"), False),
         **others,
     }
 

@@ -8,6 +8,7 @@ from sdpa_graph.backends.launch import Kernel, Launch
 from sdpa_graph.engines import passes
 from sdpa_graph.engines.abilities import Ability
 from sdpa_graph.engines.arena import Arena, ceil_div
+from sdpa_graph.engines.divisor import divisor
 from sdpa_graph.engines.family import Family, Program
 from sdpa_graph.engines.features import AttentionArgs, Features, attention_args, features_of
 from sdpa_graph.engines.hopper import cost, forward_choice
@@ -39,27 +40,31 @@ class ForwardParams(Struct):
     bias: Map
     outputs: ForwardOutputs
     schedule: ScheduleArg
+    tail: passes.TailArg | None
     transposed_v: Ptr
     fits_l2: I32  # if so, K and V displace each other there, not data that must first be written back
     attention: AttentionArgs
 
 
 @functools.lru_cache(maxsize=512)
-def _kernels(config: ForwardConfig, features: Features, output: DataType) -> tuple[Kernel, ...]:
+def _kernels(config: ForwardConfig, features: Features, output: DataType, exact_max: bool) -> tuple[Kernel, ...]:
     """The main kernel, and the one that transposes V if it needs that."""
     shared = shared_memory(config, features)
     skips = config.skips(features)
     cfg = consumer_constants(
         features,
-        **vars(config),
+        **vars(config) | {"dynamic": True},  # it claims items if it is given a counter
         **register_split(config.warpgroups, config.lean),
         output=output,
         staged_bias=features.bias_element if config.bias_stages else features.element,
         split=config.splits > 1,
+        tail=config.tail_splits > 1,
+        exact_max=exact_max,
         skips=skips,
         plain_loop=config.has_plain_loop(features),
+        tight_loop=features.fp8 or features.sparse,
         swaps_slots=skips and not config.pingpong,
-        paired=features.right_bound and not config.dynamic,
+        paired=features.right_bound and not (features.lengths or features.sparse),
         items_wait=False,
         follows_clear=True,
     )
@@ -72,6 +77,20 @@ def _kernels(config: ForwardConfig, features: Features, output: DataType) -> tup
     tiles = transposing_shared_memory(config, features)
     name, definitions = "hopper_transpose_v", common + tiles.source()
     return main, assemble(name, "hopper/transposed_v.h", ForwardParams, definitions, WARPGROUP_THREADS, tiles.size)
+
+
+def _needs_exact_max(problem: Forward) -> bool:
+    """Whether the kernel must track each row's true maximum, which in FP8 costs up to 5% of its time.
+
+    FP8 needs it only for Amax_S, the largest probability. Without it, each row reports one that may be too low. That
+    does no harm if a first query sees a single key, since its probability is then exactly 1.
+    """
+    a, features = problem.attention, features_of(problem)
+    if not features.exact_max or problem.score_max or problem.score_sum_exp:
+        return features.exact_max
+    starts_on_diagonal = a.band.right == 0 and (not a.band.bottom_right or (a.seq_q == a.seq_kv and not a.lengths))
+    keeps_first_key = features.plain_scores and not (features.sparse or features.left_pad_kv or features.sink)
+    return passes.row_outputs(problem).amax_s is not None and not (starts_on_diagonal and keeps_first_key)
 
 
 def _has_short_columns(a: Attention, columns: int, tiles: int, target: Target, workers: int) -> bool:
@@ -107,8 +126,25 @@ def _schedule(
         group=1 if short_columns else group,
         last_group=last_group,
         sorted_rounds=sorted_rounds(a.batch * columns, tiles, workers),
+        breaks_pairs=config.dynamic,
         tier=tiles if short_columns else 0,
-        batch_first=shares_bias,
+        batch_first=shares_bias and config.tail_splits == 1,  # kernels/common/tail.h knows one order
+    )
+
+
+def _tail(a: Attention, config: ForwardConfig, target: Target) -> passes.TailArg | None:
+    items = config.items(a) % target.multiprocessors
+    if config.tail_splits == 1 or not items:
+        return None
+    return passes.TailArg(
+        first_item=config.items(a) - items,
+        items=items,
+        splits=divisor(config.tail_splits),
+        rows=divisor(config.item_queries * config.pack),
+        item_queries=config.item_queries,
+        pack=divisor(config.pack),
+        packs=divisor(a.heads // config.pack),
+        tiles=divisor(ceil_div(a.seq_q, config.item_queries)),
     )
 
 
@@ -135,7 +171,11 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         a, features, args, workspace = problem.attention, features_of(problem), attention_args(problem), Arena()
         splits = passes.splits_arg(a, config.splits, workspace) if config.splits > 1 else None
         counter = passes.in_workspace(workspace.take("counter", 4)) if config.dynamic else None
-        workers = min(config.items(a), target.multiprocessors)
+        dealt = config.items(a)
+        if tail := _tail(a, config, target):
+            splits = passes.partial_rows(tail.items * config.tail_splits * tail.rows.value, a.dim_v, workspace)
+            dealt += tail.items * (config.tail_splits - 1)
+        workers = min(dealt, target.multiprocessors)
         outputs = forward_outputs(problem, splits, workers * overflow_bytes(config, features), workspace)
         v_tiles, v_copy = config.transposed_tiles(a), None
         if v_tiles:
@@ -149,6 +189,7 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
             bias=mapped_bias(a, config.item_queries) if config.bias_stages else None,
             outputs=outputs,
             schedule=_schedule(a, config, target, workers, counter),
+            tail=tail,
             transposed_v=v_copy,
             fits_l2=cost.fits_l2(target, forward_choice.traffic(a)),
             attention=lists.args(False, config.queries, config.keys, config.warpgroups, config.items(a) > workers),
@@ -157,9 +198,9 @@ class ForwardFamily(Family[Forward, ForwardConfig]):
         cleared = None if a.is_sparse else counter, outputs.rows.amax_s, outputs.rows.amax_o
         zeroed = [(address, 4) for address in cleared if address]
         launches = ([passes.clear(zeroed)] if zeroed else []) + lists.launches
-        main, *transposing = _kernels(config.compiled(features), features, a.o.dtype)
+        main, *transposing = _kernels(config.compiled(), features, a.o.dtype, _needs_exact_max(problem))
         launches += [Launch(kernel, v_tiles, params, overlaps_previous=bool(launches)) for kernel in transposing]
         launches.append(Launch(main, workers, params, overlaps_previous=bool(launches)))
         if splits:
-            launches.append(passes.combine(problem, splits))
+            launches.append(passes.combine_tail(problem, tail, splits) if tail else passes.combine(problem, splits))
         return Program((*launches, *passes.rng_dump(a, features, args)), workspace_bytes=workspace.size)

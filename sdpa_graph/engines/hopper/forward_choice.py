@@ -15,6 +15,7 @@ from sdpa_graph.engines.hopper.forward_config import (
     MAX_SHORT_CARRY_KEYS,
     MAX_SPLITS,
     ForwardConfig,
+    has_like_items,
     overflow_bytes,
     shared_memory,
 )
@@ -37,6 +38,11 @@ _MOST_OVERFLOW_BYTES = 72 << 10  # of an FP8 carry, which then passes through L2
 # Of the main loop's time, what is left if an FP8 V comes transposed. That saves more where heads are wider than 128,
 # since the producer cannot then keep up.
 _TRANSPOSED_SHARE, _WIDE_TRANSPOSED_SHARE = 0.92, 0.82
+# Splitting a tail, as fitted on an H100: a round that leaves multiprocessors idle is a little faster than a full one,
+# and the merge takes a launch and a trip through the workspace for each byte of the partial results.
+_LAST_ROUND_SHARE, _TAIL_US, _TAIL_US_PER_BYTE = 0.92, 6.0, 5e-7
+_NARROW_ROW_BYTES = 384  # of K and V together; up to here the exponentials, not the products, set the pace
+_CLAIMING_SHARE = 0.995  # of an even batch's time, with the launch that clears the counter, where claims are offered
 _DEFAULT = ForwardConfig()
 _UNEVEN_SPLIT_KEYS = 2048  # the fewest that are worth an item of their own
 
@@ -68,7 +74,10 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     if decodes:
         in_flight = _DECODE_BYTES * (1.5 if features.paged_k else 1)  # a tile of pages takes longer to start
         widths = tuple(n for n in widths if n <= 64 or 2 * n * row_bytes <= in_flight)
-    base = replace(base, pingpong=_takes_turns(features, warpgroups), lean=wide and warpgroups == 2)
+    wants_registers = wide and warpgroups == 2
+    # The warps that transpose a wide FP8 V fall behind unless they keep theirs, so then only half of Q is held.
+    feeds_producer = wants_registers and features.fp8 and features.plain_scores and not base.transposed_v
+    base = replace(base, pingpong=_takes_turns(features, warpgroups), lean=wants_registers and not feeds_producer)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return base.but(keys=widths[-1]) if warpgroups == 1 else None  # it may spill, but still runs
 
@@ -82,7 +91,7 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     deeper = () if shallow else (3, 4) if config.keys > 64 else (3, 4, 6, 8)
     wishes = (
         *({"early": min(n, config.keys // 4)} for n in (8, 16) if starts_early),
-        {"held": qk_steps(features) * holds},
+        {"held": qk_steps(features) * holds // (1 + feeds_producer)},
         {"bias_stages": 2 * staged_bias},
         {"q_stages": 1 if features.fp8 else 2},
         *({"stages": n} for n in deeper),
@@ -95,9 +104,21 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     return config
 
 
-def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, workers: int) -> Iterator[ForwardConfig]:
+def _claims_items(problem: Forward, c: ForwardConfig, decodes: bool, workers: int) -> bool:
+    """Whether blocks should claim items from a counter. The rules for even batches come from timings on an H100."""
+    a, rounds = problem.attention, c.items(problem.attention) / workers
+    if a.lengths or a.is_sparse:
+        return rounds > (2 if decodes or a.is_sparse else 8)
+    if a.band.right is None:  # multiprocessors differ a little in speed, which adds up over many long items
+        return rounds > 6 and a.seq_kv >= 2048 and c.warpgroups > 1
+    # Where exponentials set the pace, pairs of a long and a short item do not all take the same time. Elsewhere they
+    # do, and keep K and V in L2 better.
+    return rounds > 6 and (problem.fp8 is not None or c.warpgroups > 2)
+
+
+def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, target: Target) -> Iterator[ForwardConfig]:
     """The ways to deal a tiling's items to the blocks."""
-    a, items = problem.attention, config.items(problem.attention)
+    a, items, workers = problem.attention, config.items(problem.attention), target.multiprocessors
     uneven = a.lengths is not None or a.is_sparse
     if decodes and uneven and a.batch > 1 and a.seq_kv >= 2 * _UNEVEN_SPLIT_KEYS and items < 2 * workers:
         # One long sequence would leave most blocks idle, which the estimate cannot know.
@@ -105,7 +126,17 @@ def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, workers: 
         if config.warpgroups == 1:
             yield config.but(splits=splits, dynamic=items * splits > workers)
         return
-    yield config.but(dynamic=uneven and items > (2 if decodes or a.is_sparse else 8) * workers)
+    claims = _claims_items(problem, config, decodes, workers)
+    yield config.but(dynamic=claims)
+    if claims and not uneven:
+        yield config  # for a caller who gives no workspace
+    # Narrow heads have so many tilings already that their models could not afford more kernels.
+    is_narrow = _row_bytes(features_of(problem)) <= _NARROW_ROW_BYTES and (problem.fp8 is None or a.dim_v <= 64)
+    if config.warpgroups > 1 and has_like_items(a) and items % workers and not is_narrow:
+        tails = (config.but(tail_splits=n) for n in (2, 3, 4, 5, 7) if n * config.keys <= a.seq_kv)
+        best = min(tails, key=lambda c: estimate_us(problem, c, target), default=config)
+        if estimate_us(problem, best, target) < estimate_us(problem, config, target):
+            yield best
     splits = min(workers // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
     if config.warpgroups == 1 and splits > 1:
         yield config.but(splits=splits)
@@ -127,8 +158,7 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
     widest = a.group_divisor(WARPGROUP_ROWS) if packs else 1
     staged = can_stage_bias(a) and not features.fp8 and a.seq_q > WARPGROUP_ROWS // 4
     decodes = a.seq_q * widest <= WARPGROUP_ROWS and a.seq_kv >= 512
-    # More than two warpgroups pay where the exponentials, not the products, set the pace.
-    more: tuple[int, ...] = (4, 3) if _row_bytes(features) <= 384 and features.plain_scores else ()
+    more: tuple[int, ...] = (4, 3) if _row_bytes(features) <= _NARROW_ROW_BYTES and features.plain_scores else ()
     if a.is_sparse and not keeps_long_runs(a.visibility.mask_mod):
         more = ()  # a taller item visits more tiles that only some of its rows see; measured on an H200
     for base in (base for n in (*more, 2, 1) for base in _bases(a, features, staged, n)):
@@ -140,7 +170,7 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
         pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
         if a.seq_q * pack > (1 if a.is_sparse else warpgroups) * WARPGROUP_ROWS:
             pack = math.gcd(pack, WARPGROUP_ROWS)  # with several items, it pays to leave no rows over
-        yield from _schedules(problem, config.but(pack=pack), decodes, target.multiprocessors)
+        yield from _schedules(problem, config.but(pack=pack), decodes, target)
 
 
 def traffic(a: Attention) -> int:
@@ -160,7 +190,15 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
     opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
-    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.dynamic + c.transposed_v)
+    if c.tail_splits > 1 and (tail := c.items(a) % target.multiprocessors):
+        whole, split = steps[0] * step + opening, steps[0] / c.tail_splits * step + opening
+        busy += ceil_div(tail * c.tail_splits, target.multiprocessors) * split - _LAST_ROUND_SHARE * whole
+        busy += _TAIL_US + tail * c.tail_splits * rows * a.dim_v * 4 * _TAIL_US_PER_BYTE
+    launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.transposed_v)
+    if c.dynamic and (a.lengths or a.is_sparse):
+        launches += cost.OVERLAPPED_LAUNCH_US
+    elif c.dynamic:
+        busy *= _CLAIMING_SHARE
     if c.transposed_v:
         busy *= _WIDE_TRANSPOSED_SHARE if a.dim_v > 128 else _TRANSPOSED_SHARE
         launches += cost.tile_traffic_us(target, 2 * a.batch * a.v.dim[1] * a.seq_kv * a.dim_v)

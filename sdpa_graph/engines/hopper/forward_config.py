@@ -25,6 +25,7 @@ from sdpa_graph.problems.attention import Attention, Forward
 from sdpa_graph.problems.dtypes import ITEMSIZE
 
 MAX_SPLITS = 256
+MAX_TAIL_SPLITS = 16
 MAX_SHORT_CARRY_KEYS = 1 << 16  # see kernels/hopper/forward_flush.h
 
 
@@ -46,6 +47,7 @@ class ForwardConfig(Config):
     lean: bool = False  # whether the producer gives up all the registers that it can
     short_carry: bool = added(False, formerly=False)  # whether FP8's sums are flushed to 16 bits
     transposed_v: bool = added(False, formerly=False)  # whether a first pass transposes an FP8 V, into the workspace
+    tail_splits: int = added(1, formerly=1)  # of each item that is left over after the blocks' last full round
 
     @property
     def queries(self) -> int:
@@ -62,16 +64,16 @@ class ForwardConfig(Config):
 
     def has_plain_loop(self, features: Features) -> bool:
         """Whether unmasked tiles get a copy of the main loop. It takes longer to compile, so only where it pays."""
-        is_busy = not features.plain_scores or features.fp8 or features.random_dropout
+        is_busy = not features.plain_scores or features.random_dropout
         if is_busy or self.warpgroups == 1 or max(features.dim_qk, features.dim_v) > 128:
             return False
-        if features.sparse and self.warpgroups == 2 and features.dim_v <= 64:
-            return False  # these masks have short runs of whole tiles, and a step is too brief to hide the search
+        if features.fp8:
+            return self.warpgroups == 3
         return features.right_bound or (self.keys == 128 and not features.lengths)
 
-    def compiled(self, features: Features) -> "ForwardConfig":
-        """The config whose kernel this one uses: the number of splits and the counter are run-time arguments."""
-        return self.but(splits=min(self.splits, 2), dynamic=self.dynamic or features.lengths or features.sparse)
+    def compiled(self) -> "ForwardConfig":
+        """The config whose kernel this one uses: the numbers of splits and the counter are run-time arguments."""
+        return self.but(splits=min(self.splits, 2), tail_splits=min(self.tail_splits, 2), dynamic=False)
 
     def items(self, a: Attention) -> int:
         return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
@@ -130,6 +132,7 @@ def _why_not_kernel(c: ForwardConfig, features: Features, shared_bytes: int) -> 
         "held": (0, qk_steps(features)),
         "pack": (1, WARPGROUP_ROWS),
         "splits": (1, MAX_SPLITS),
+        "tail_splits": (1, MAX_TAIL_SPLITS),
         "bias_stages": (0, 2),
         "early": (0, c.keys // 4),
     }
@@ -147,6 +150,11 @@ def _why_not_kernel(c: ForwardConfig, features: Features, shared_bytes: int) -> 
     return why_not_registers(needed, max(c.keys, features.dim_v), c.warpgroups, c.lean)
 
 
+def has_like_items(a: Attention) -> bool:
+    """Whether every item walks all the keys."""
+    return a.band.left is None and a.band.right is None and not (a.lengths or a.is_sparse)
+
+
 def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | None:
     a, features = problem.attention, features_of(problem)
     assert target.arch is not None
@@ -154,6 +162,8 @@ def why_not_config(problem: Forward, c: ForwardConfig, target: Target) -> str | 
         return reason
     if c.short_carry and a.seq_kv > MAX_SHORT_CARRY_KEYS:
         return f"a short carry keeps sums right for at most {MAX_SHORT_CARRY_KEYS} keys"
+    if c.tail_splits > 1 and (c.splits > 1 or not has_like_items(a)):
+        return "a tail is split only where all items are alike and whole: with no band, lengths, sparse mask or splits"
     if a.shared_group % c.pack:
         return f"{c.pack} heads do not share one head of K and of V"
     if max(c.items(a), c.transposed_tiles(a)) >= 1 << 30:

@@ -10,6 +10,7 @@ class ScheduleArg(Struct):
     group: I32  # columns whose items are sorted together
     last_group: I32  # the least that the last group has
     sorted_rounds: I32  # whole rounds of pairs that are broken up with the last, partial one
+    breaks_pairs: I32 = 0  # whether a kernel that would pair items takes the longest first instead
     tier: I32 = 0  # ranks that start together; if not 0, `in_tiers` replaces pairs, or the order of items that wait
     batch_first: I32 = 0  # whether neighbouring columns differ in batch entry rather than in head
 

@@ -80,8 +80,13 @@ template <class Tiling, int kCluster = 1> class WorkList {
   DEVICE WorkList(const AttentionArgs& args, const ScheduleArg& schedule) : a(args), s(schedule) {}
 
   DEVICE Item next() {
+    return next([](int index) { return index; });
+  }
+
+  // For a kernel that deals parts of items. `item_of` takes a dealt index to its item's index in the list.
+  template <class ItemOf> DEVICE Item next(ItemOf item_of) {
     while (true) {
-      const int index = dealer.next(s.counter);
+      const int index = item_of(dealer.next(s.counter));
       const Item item = Features::kLengths ? in_uneven_batch(index) : in_even_batch(index);
       if (item.sequence.batch < 0 || item.rank < item.tiles) return item;  // an odd count of tiles leaves half a pair
     }
@@ -96,14 +101,15 @@ template <class Tiling, int kCluster = 1> class WorkList {
     return Features::kSparse && lists.order ? greater(s.last_group, order_of(lists, 0)[lists.strips]) : s.last_group;
   }
 
+  DEVICE bool has_pairs() const { return Cfg::kPaired && !s.breaks_pairs; }
   DEVICE bool has_tiers() const { return (Cfg::kPaired || Cfg::kItemsWait) && s.tier; }
 
   DEVICE Item in_even_batch(int index) const {
     const int tiles = Tiling::tiles(sequence_of(a, 0)), columns = a.batch * s.columns, pairs = ceil_div(tiles, 2);
-    if (index >= columns * (Cfg::kPaired && !has_tiers() ? 2 * pairs : tiles)) return kNoMore;
-    const Position at = has_tiers()    ? in_tiers(index, columns, tiles, s.tier, s.group)
-                        : Cfg::kPaired ? in_pairs(index, columns, pairs, block_count() / kCluster, s.sorted_rounds)
-                                       : longest_first(index, columns, tiles, s.group, last_group());
+    if (index >= columns * (has_pairs() && !has_tiers() ? 2 * pairs : tiles)) return kNoMore;
+    const Position at = has_tiers()   ? in_tiers(index, columns, tiles, s.tier, s.group)
+                        : has_pairs() ? in_pairs(index, columns, pairs, block_count() / kCluster, s.sorted_rounds)
+                                      : longest_first(index, columns, tiles, s.group, last_group());
     const int inner = s.batch_first ? a.batch : s.columns, fast = at.column % inner, slow = at.column / inner;
     return {sequence_of(a, s.batch_first ? fast : slow), s.batch_first ? slow : fast, at.rank, tiles};
   }

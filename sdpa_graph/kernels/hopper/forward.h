@@ -20,6 +20,6 @@ DEVICE void run(const ForwardParams& p) {
   }
   publish_barriers();
   if (Features::kSparse) wait_for_previous_kernel();  // which lists the tiles
-  if (Cfg::kSplit && !Features::kFp8) allow_next_kernel();
+  if ((Cfg::kSplit && !Features::kFp8) || (Cfg::kTail && p.tail.items)) allow_next_kernel();
   specialise([&](int warp) { produce(p, warp); }, [&](int warpgroup) { Consumer(p, warpgroup).run(); });
 }

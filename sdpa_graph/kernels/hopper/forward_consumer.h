@@ -12,6 +12,8 @@
 
 template <class Params> class Consumer {
   using Layout = ScoreLayout;
+  // As at the far edge of a window, or where every query sees the first few keys.
+  static constexpr bool kFirstTileMayBeThin = (Features::kSparse || Features::kLeftBound) && !Features::kFp8;
 
  public:
   DEVICE Consumer(const Params& p, int warpgroup)
@@ -33,9 +35,10 @@ template <class Params> class Consumer {
       first_step<false>();
       while (true) {
         while (true) {
-          for (int n = plain_tiles_ahead(); n > 0; --n) work.advance(a), step<true>();
+          int plain = plain_tiles_ahead();
+          while (plain > 0) step<true>(plain);
           if (!next_tile()) break;
-          step<false>();
+          step<false>(plain);
         }
         if (!can_go_on()) break;
         first_step<true>();
@@ -48,42 +51,50 @@ template <class Params> class Consumer {
   }
 
  private:
-  // A tile that is not the first of its item or segment. With kPlain, it is known to be neither masked nor the last.
-  template <bool kPlain> DEVICE void step() {
+  // Takes a tile that is not the first of its item or segment. With kPlain it moves on to the next `plain` tiles, which
+  // are neither masked nor the last, and counts off one, or with Cfg::kTightLoop as many as need nothing rare.
+  template <bool kPlain> DEVICE void step(int& plain) {
     Scores<Layout> s;
-    start_products<true>(s);
-    Place<Layout> place = place_of_tile();
-    finish_scores<true, kPlain>(s, place);
-    o_is_live = true;
+    bool flushes, is_in_doubt;
+    // What is rare lies after this loop, where ptxas need not jump over it. If the body were a function, ptxas 13.0
+    // would run out of registers under Cfg::kEarly.
+    while (true) {
+      if (kPlain) work.advance(a), --plain;
+      start_products<true>(s);
+      const Place<Layout> place = place_of_tile();
+      finish_scores<true, kPlain>(s, place);
+      o_is_live = true;
 
-    if (!kPlain && kItemQueries > kMaskBlock &&
-        work.keys.cut(a, work.strip(slot)).state == kHidden) {  // other slots need the tile
-      finish_pv();
-#pragma unroll
-      for (u32& pair : p) pair = 0;
-      return pin(p);
+      if (!kPlain && is_hidden_from_slot()) return keep_no_weights();
+      if (Cfg::kInvariant) {  // whether a tile is accepted depends on the warp's other rows
+        softmax.move_max(s, function.unit());
+        softmax.exponentiate(s, function.unit());
+        finish_pv();
+        rescale_output();
+        return keep_weights(s, place);
+      }
+      flushes = flushed.count_tile();
+      if (!kPlain && kFirstTileMayBeThin && !softmax.is_trusted()) {
+        finish_pv(), is_in_doubt = true;
+        break;
+      }
+      Scores<Layout> weights;
+      softmax.template attempt<Cfg::kEarly>(weights, s, function.unit(), [&] {
+        if (Cfg::kEarly) v_ring.hold_order();
+        finish_pv();
+      });
+      keep_weights(weights, place);
+      is_in_doubt = softmax.is_in_doubt(flushes);
+      if (!(kPlain && Cfg::kTightLoop) || (plain == 0) | is_in_doubt) break;
+      softmax.accept();
     }
-
-    if (Cfg::kInvariant) {  // whether a tile is accepted depends on the warp's other rows
-      softmax.move_max(s, function.unit());
-      softmax.exponentiate(s, function.unit());
-      finish_pv();
-      rescale_output();
-      return keep_weights(s, place);
-    }
-    const bool flushes = flushed.count_tile();
-    Scores<Layout> weights;
-    softmax.template attempt<Cfg::kEarly>(weights, s, function.unit(), [&] {
-      if (Cfg::kEarly) v_ring.hold_order();
-      finish_pv();
-    });
-    keep_weights(weights, place);
-    if (!softmax.accept(flushes)) {  // which is rare
-      place = place_of_tile();       // afresh, or dropout's choices would hold registers for this path
+    if (is_in_doubt && softmax.fails(flushes)) {
       softmax.retry(s, function.unit());
       rescale_output();
       softmax.exponentiate(s, function.unit());
-      keep_weights(s, place);
+      keep_weights(s, place_of_tile());  // afresh, or dropout's choices would hold registers for this path
+    } else {
+      softmax.accept();
     }
     if (flushes) o_is_live = flushed.flush(o);
   }
@@ -110,15 +121,17 @@ template <class Params> class Consumer {
     softmax.template move_max<true>(s, function.unit());
     if (kFollows) finish_pv(), store(previous);
     softmax.template exponentiate<true>(s, function.unit());
+    if (kFirstTileMayBeThin) softmax.distrust_few_keys();
     keep_weights(s, place);
   }
 
   // How many of the next tiles are neither masked nor the last. They get a loop of their own, since at small head dims
   // the tests for those two cases are a good part of a step's instructions.
   DEVICE int plain_tiles_ahead() const {
-    if (!Cfg::kPlainLoop) return 0;
+    if (!Cfg::kPlainLoop || !function.leaves_products_alone()) return 0;
     // Rows that are all padding keep to the first slot's loop. Warpgroups that take turns from two loops run slowly.
     const bool is_padding = !Cfg::kSkips && work.strip(slot).tokens.begin >= work.sequence.len_q;
+    if (Features::kSparse && work.keys.left <= 4) return 0;  // so short a run would not repay the search in a list
     const int tiles = work.keys.whole_tiles_ahead(a, work.strip(is_padding ? 0 : slot));
     return Features::kSparse ? uniform(tiles) : tiles;
   }
@@ -129,6 +142,11 @@ template <class Params> class Consumer {
   // Whether the rest of the item's tiles lie past the diagonal of this warpgroup's rows.
   DEVICE bool sees_no_more() const {
     return Cfg::kSkips && work.keys.token >= Band(a, work.sequence).keys(work.strip(slot).tokens).end;
+  }
+
+  // Whether a sparse mask lists the tile only for other warpgroups.
+  DEVICE bool is_hidden_from_slot() const {
+    return kItemQueries > kMaskBlock && work.keys.cut(a, work.strip(slot)).state == kHidden;
   }
 
   // Whether another `first_step` follows at once, for the next segment or the next item.
@@ -186,7 +204,7 @@ template <class Params> class Consumer {
     k_ring.release();
     if (is_last) q.close();
     q.undo_scaling(s);
-    ForwardBias::apply(function, s, work.sequence, place, bias);
+    if (!kPlain) ForwardBias::apply(function, s, work.sequence, place, bias);
     if (!kPlain) work.keys.cut(a, work.strip(slot)).apply(s, a, work.sequence, place, &bits);
   }
 
@@ -194,6 +212,13 @@ template <class Params> class Consumer {
   DEVICE void keep_weights(Scores<Layout>& weights, const Place<Layout>& place) {
     dropout.apply(a, weights, place);
     narrow<Element>(p, weights);
+    pin(p);
+  }
+
+  DEVICE void keep_no_weights() {
+    finish_pv();
+#pragma unroll
+    for (u32& pair : p) pair = 0;
     pin(p);
   }
 
@@ -249,7 +274,7 @@ template <class Params> class Consumer {
 
   Work work, next;
   Segment segment;
-  SpeculativeSoftmax<Layout, Cfg::kGainLog2> softmax;
+  SpeculativeSoftmax<Layout, Cfg::kGainLog2, Cfg::kExactMax> softmax;
   Dropout<Layout> dropout;
   u32 p[Cfg::kKeys * sizeof(Element) / 8];
   OutputRegisters o = {};  // if it starts undefined, NVRTC 12.6 to 12.8 serialises every wgmma of the kernel

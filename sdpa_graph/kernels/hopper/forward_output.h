@@ -27,7 +27,7 @@ class OutputWriter {
   DEVICE Ending prepare(const Work& work, const Place<ScoreLayout>& place, const Softmax& softmax, float unit,
                         bool ends_item) {
     Ending ending;
-    ending.is_partial = Cfg::kPlanned ? work.split >= 0 : Cfg::kSplit;
+    ending.is_partial = Cfg::kPlanned || Cfg::kTail ? work.split >= 0 : Cfg::kSplit;
     ending.has_carry = has_carry, ending.ends_item = ends_item;
     has_carry = !ends_item;
     if (Features::kHeadDescales) output_scale = {a, out.rows, place.batch, work.head};
@@ -98,6 +98,7 @@ class OutputWriter {
 
   DEVICE PartialRow partial_row(const Work& work, int head, int query) const {
     if (Cfg::kPlanned) return {out.splits, work.split + (query - work.query) * a.heads + head};
+    if (Cfg::kTail) return {out.splits, work.split + (query - work.query) * Cfg::kPack + head - work.head};
     return {a, out.splits, work.sequence.batch, head, query, work.split};
   }
 

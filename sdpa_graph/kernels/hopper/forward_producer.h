@@ -3,6 +3,7 @@
 // padded rows.
 #pragma once
 
+#include "common/tail.h"
 #include "common/work_list.h"
 #include "hopper/convert.h"
 #include "hopper/forward_output.h"
@@ -17,19 +18,19 @@ struct QueryTiling {
   static DEVICE int cost(const Sequence& s) { return s.len_kv; }
 };
 
-DEVICE Work work_of(const ForwardParams& p, const Item& item) {
+DEVICE Work work_of(const ForwardParams& p, const Item& item, const TailSplit& tail) {
   const AttentionArgs& a = p.attention;
   Work work{item.sequence};
   if (!work.exists()) return work;
-  const int splits = Cfg::kSplit ? p.outputs.splits.count : 1, packs = a.heads / Cfg::kPack;
+  const int splits = Cfg::kSplit ? p.outputs.splits.count : tail.splits, packs = a.heads / Cfg::kPack;
   work.head = (Cfg::kSplit ? item.column % packs : item.column) * Cfg::kPack;
-  work.split = Cfg::kSplit ? item.column / packs : 0;
+  work.split = Cfg::kSplit ? item.column / packs : tail.partial_row;
   work.query =
       strip_of_rank(a, work.sequence.batch, work.head, item.rank, item.tiles, Features::kRightBound) * kItemQueries;
   // A window's tiles may start at any multiple of 16, which dropout needs, unless they must line up with something
   // else.
   constexpr int kAlignment = Features::kPagedK || Features::kPagedV || Cfg::kTransposedV ? Cfg::kKeys : 16;
-  work.walk(a, work.keys.along_part<kAlignment>(a, work.strip(), work.split, splits));
+  work.walk(a, work.keys.along_part<kAlignment>(a, work.strip(), Cfg::kSplit ? work.split : tail.split, splits));
   return work;
 }
 
@@ -59,7 +60,9 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
   KRing k_ring;
   QRing q_ring;
   for (bool swapped = true;; swapped = !swapped) {
-    Work work = work_of(p, list.next());
+    TailSplit tail;
+    const Item item = list.next([&](int index) { return Cfg::kTail ? (tail = {p.tail, index}).item : index; });
+    Work work = work_of(p, item, tail);
     mailbox.send(work);
     // A block that never claimed an item has not waited for the launch that zeroes the counter, and must outlast it.
     if (!work.exists()) return Cfg::kDynamic ? wait_for_previous_kernel() : void();

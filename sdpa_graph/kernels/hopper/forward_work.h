@@ -28,7 +28,7 @@ struct alignas(16) Work {
   Sequence sequence;
   int head, query;  // the first of each
   KeyWalk<Cfg::kKeys> keys;
-  int split;  // which part of its rows' keys this is; in a planned list, `PlannedItem::partial_row`
+  int split;  // which part of its rows' keys this is; with a planned list or a tail, the first partial row, if any
 
   static DEVICE Work none() { return {{-1}}; }
   DEVICE bool exists() const { return sequence.batch >= 0; }

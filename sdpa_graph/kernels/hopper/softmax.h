@@ -10,19 +10,27 @@
 #include "common/softmax.h"
 #include "isa/ptx_sm90.h"
 
-template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
+// With kExactMax, `total` gives a row's true maximum, and otherwise the reference, which may be lower.
+template <class Layout, int kGainLog2, bool kExactMax>
+class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   using Base = OnlineSoftmax<Layout, kGainLog2>;
   static constexpr int kLines = Layout::kLines;
   static constexpr float kGain = 1 << kGainLog2;
   // How far a probability may exceed 1. A tile that fails costs its whole block half a step, but only a key that makes
-  // it fail gets a weight of exactly 1, with no rounding error. In fp8, more slack would push small weights into
-  // underflow.
-  static constexpr float kSlack = Features::kFp8 ? 7.f : 16.f;
-  static constexpr int kGroup =
-      4;  // probabilities that are checked by their sum: so few that it rarely exceeds the slack
+  // it fail gets a weight of exactly 1, with no rounding error. In FP8 it is all that e4m3 has room for above the gain.
+  static constexpr float kSlack = Features::kFp8 ? 448.f / kGain : 32.f;
+  // Probabilities that are checked by their sum: so few that it rarely exceeds the slack.
+  static constexpr int kGroup = 4;
 
  public:
-  // Fills `p` from `s`, and calls midway() after kEarly scores of each line. Then `accept` must follow.
+  // Whether the next tile is worth an attempt. The same across the warp.
+  DEVICE bool is_trusted() const { return this->may_lag; }
+
+  // Call this after the first tile. Where a thread saw none of its keys, the row saw very few, and the next tile would
+  // probably outgrow their maximum.
+  DEVICE void distrust_few_keys() { this->may_lag &= !wave_any(this->sum[0] == 0.f || this->sum[1] == 0.f); }
+
+  // Fills `p` from `s`, and calls midway() after kEarly scores of each line. Then `is_in_doubt` must follow.
   template <int kEarly, class Midway>
   DEVICE void attempt(Scores<Layout>& p, const Scores<Layout>& s, float unit, Midway midway) {
     float group[kLines] = {};
@@ -34,25 +42,27 @@ template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineS
       group[l] = e % kGroup ? group[l] + p[i] : p[i];
       if (e % kGroup == kGroup - 1) tried_sum[l] += group[l];
       // Positive floats order as their bits do, and integers have a three-way maximum.
-      if (Features::kExactMax || e % kGroup == kGroup - 1)
-        tried_peak[l] = greater(tried_peak[l], bit_cast<int>(Features::kExactMax ? p[i] : group[l]));
+      if (kExactMax || e % kGroup == kGroup - 1)
+        tried_peak[l] = greater(tried_peak[l], bit_cast<int>(kExactMax ? p[i] : group[l]));
     });
     if (kEarly >= Layout::kPerLine) midway();
   }
 
-  // Whether the attempt stands. If not, the scores need `retry` and `exponentiate`. It is the same across the warp.
-  DEVICE bool accept(bool may_fall) {
-    is_faint[0] = is_faint[1] = false;
-    if (may_fall) {
+  // Whether the attempt may have failed. If not, `accept` it. Like `fails`, it is the same across the warp.
+  DEVICE bool is_in_doubt(bool may_fall) const { return wave_any(must_rise() || may_fall); }
+
+  // For an attempt that is in doubt. If it fails, the scores need `retry` and `exponentiate`.
+  DEVICE bool fails(bool may_fall) {
+    if (!Features::kFp8) return true;
 #pragma unroll
-      for (int l = 0; l < kLines; ++l) is_faint[l] = Layout::sum_across(tried_sum[l] - this->sum[l]) < kGain;
-    }
-    const bool outgrown = greater(tried_peak[0], tried_peak[1]) > bit_cast<int>(kSlack * kGain);
-    if (wave_any(outgrown || is_faint[0] || is_faint[1] || !this->may_lag)) return false;
+    for (int l = 0; l < kLines; ++l) is_faint[l] = Layout::sum_across(tried_sum[l] - this->sum[l]) < kGain && may_fall;
+    return wave_any(must_rise() || is_faint[0] || is_faint[1]);
+  }
+
+  DEVICE void accept() {
 #pragma unroll
     for (int l = 0; l < kLines; ++l)
       this->sum[l] = tried_sum[l], peak[l] = fmaxf(peak[l], bit_cast<float>(tried_peak[l]));
-    return true;
   }
 
   // Moves the reference for a tile that failed.
@@ -76,12 +86,16 @@ template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineS
   // The row's total, with its true maximum if that is wanted. `weight` takes the outputs so far to the same scale.
   DEVICE RowTotal total(int line, float unit, float& weight) const {
     RowTotal total = Base::total(line, unit);
-    weight = Features::kExactMax ? fast_reciprocal(Layout::max_across(peak[line])) : 1.f / kGain;
-    if (Features::kExactMax) total.max -= fast_log2(weight * kGain) * kLn2;
+    weight = kExactMax ? fast_reciprocal(Layout::max_across(peak[line])) : 1.f / kGain;
+    if (kExactMax) total.max -= fast_log2(weight * kGain) * kLn2;
     return {total.max, total.sum * weight};
   }
 
  private:
+  DEVICE bool must_rise() const {
+    return greater(tried_peak[0], tried_peak[1]) > bit_cast<int>(kSlack * kGain) || !this->may_lag;
+  }
+
   // Lowers the reference as far as the sums so far can bear, and returns the factor by which they grow. Keys that are
   // fainter still are too faint to matter.
   DEVICE float lower_if_faint(int line, float unit) {
@@ -97,7 +111,7 @@ template <class Layout, int kGainLog2> class SpeculativeSoftmax : public OnlineS
   }
 
   bool is_faint[kLines];  // the tile's weights add up to less than one at the reference
-  float peak[kLines];     // the largest probability, if Features::kExactMax
+  float peak[kLines];     // the largest probability, if kExactMax
   float tried_sum[kLines];
   int tried_peak[kLines];
 };

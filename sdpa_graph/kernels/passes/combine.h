@@ -1,9 +1,10 @@
-// Merges the partial results that the launch before wrote: the same splits of every row, or with Cfg::kPlanned, the
-// pieces of just the queries that the work list cut.
+// Merges the partial results that the launch before wrote: the same splits of every row, or those of a list's tail, or
+// with Cfg::kPlanned, the pieces of just the queries that the work list cut.
 #pragma once
 
 #include "common/merge_splits.h"
 #include "common/planned_work.h"
+#include "common/tail.h"
 
 DEVICE void merge_every_row(const CombineParams& p) {
   const AttentionArgs& a = p.attention;
@@ -16,6 +17,17 @@ DEVICE void merge_every_row(const CombineParams& p) {
   wait_for_previous_kernel();
   merge_splits(output, exists && query < sequence.len_q ? p.merge.splits.count : 0, thread & sharers - 1, sharers,
                exists);
+}
+
+DEVICE void merge_tail(const CombineParams& p) {
+  const AttentionArgs& a = p.attention;
+  const u32 unit = block_index() * Cfg::kThreads + thread_index(), rows = p.tail.items * p.tail.rows.value;
+  const TailRow row(p.tail, lesser(unit / kPieces, rows - 1));
+  const bool exists = unit / kPieces < rows && row.query < a.seq_q;
+  const PieceOutput output(a, p.merge, sequence_of(a, row.batch), row.head, row.query, unit % kPieces,
+                           {p.merge.splits, row.partial_row}, p.tail.rows.value);
+  wait_for_previous_kernel();
+  merge_splits(output, exists ? p.tail.splits.value : 0, 0, 1, exists);
 }
 
 // The list can be read at once: the launch before waited for it before it let this one start.
@@ -40,5 +52,6 @@ DEVICE void merge_cut_queries(const CombineParams& p) {
 
 DEVICE void run(const CombineParams& p) {
   if (Cfg::kPlanned) merge_cut_queries(p);
+  else if (Cfg::kTail) merge_tail(p);
   else merge_every_row(p);
 }
