@@ -280,16 +280,19 @@ def test_one_plan_from_eight_threads(place):
 
 
 def growth_in_bytes(work, calls):
-    """Over the calls that follow as many again, which fill every bounded cache."""
+    """The lesser growth over two runs of so many calls, after a first that fills every bounded cache.
+
+    A leak shows in both. A table that earlier tests had nearly filled is resized in only one.
+    """
     tracemalloc.start()
     try:
         sizes = []
-        for start in (0, calls):
+        for start in (0, calls, 2 * calls):
             for n in range(start, start + calls):
                 work(n)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
-        return sizes[1] - sizes[0]
+        return min(sizes[1] - sizes[0], sizes[2] - sizes[1])
     finally:
         tracemalloc.stop()
 
