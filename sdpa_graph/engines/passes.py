@@ -109,7 +109,7 @@ class TailArg(Struct):
     splits: Divisor  # of each
     rows: Divisor  # of each: its queries, times the heads of a pack
     item_queries: I32
-    pack: Divisor
+    pack_heads: Divisor
     packs: Divisor  # of a sequence
     tiles: Divisor  # of a sequence's queries
 

@@ -36,7 +36,7 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
             for p in passes_of(c, features)
         )
 
-    streams = (128, 64) if passes == 1 else (128, 64, 32) if features.sparse else (128, 64, 48, 32)
+    streams: tuple[int, ...] = (128, 64) if passes == 1 else (128, 64, 32) if features.sparse else (128, 64, 48, 32)
     if passes == 1 and features.fp8 and features.dim_qk > 32:
         streams = (64,)  # at 128 the widened tiles leave dO one stage
     configs = (

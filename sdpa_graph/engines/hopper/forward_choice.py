@@ -109,11 +109,17 @@ def _claims_items(problem: Forward, c: ForwardConfig, decodes: bool, workers: in
     a, rounds = problem.attention, c.items(problem.attention) / workers
     if a.lengths or a.is_sparse:
         return rounds > (2 if decodes or a.is_sparse else 8)
-    if a.band.right is None:  # multiprocessors differ a little in speed, which adds up over many long items
-        return rounds > 6 and a.seq_kv >= 2048 and c.warpgroups > 1
-    # Where exponentials set the pace, pairs of a long and a short item do not all take the same time. Elsewhere they
-    # do, and keep K and V in L2 better.
-    return rounds > 6 and (problem.fp8 is not None or c.warpgroups > 2)
+    # Under a causal mask, pairs of a long and a short item all take the same time only if products set the pace.
+    return rounds > 6 and a.band.right is not None and (problem.fp8 is not None or c.warpgroups > 2)
+
+
+def _waits_for_memory(a: Attention, target: Target) -> bool:
+    """Whether it is causal, and so short that its tensors take over twice as long to stream as its products to run."""
+    if a.band.right is None or a.band.left is not None or a.seq_q != a.seq_kv or a.lengths or a.is_sparse:
+        return False
+    flops = a.batch * a.heads * a.seq_q * a.seq_kv * (a.dim_qk + a.dim_v)
+    products = flops / (cost.FLOPS_PER_CYCLE * cost.CYCLES_PER_US * target.multiprocessors)
+    return not cost.fits_l2(target, traffic(a)) and cost.streaming_us(target, traffic(a)) > 2 * products
 
 
 def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, target: Target) -> Iterator[ForwardConfig]:
@@ -166,6 +172,8 @@ def configs(problem: Forward, target: Target) -> Iterator[ForwardConfig]:
         config = _tiling(features, base, decodes and warpgroups == 1, target.arch.shared_bytes)
         if not config:
             continue
+        if warpgroups == 2 and config.keys == 128 and config.early and not more and _waits_for_memory(a, target):
+            config = config.but(keys=64, stages=3, pingpong=False)  # with fewer bytes in flight, memory is 2% faster
         # Bias tiles and paired dropout draws both want a row for each token.
         pack = 1 if staged or (features.random_dropout and warpgroups > 1) else widest
         if a.seq_q * pack > (1 if a.is_sparse else warpgroups) * WARPGROUP_ROWS:

@@ -33,7 +33,7 @@ struct TailRow {
     partial_row = own_item * tail.splits.value * tail.rows.value + row;
     u32 tile = tail.first_item + own_item, pack = divide(tile, tail.tiles);
     batch = divide(pack, tail.packs);
-    query = tile * tail.item_queries + divide(row, tail.pack);
-    head = pack * tail.pack.value + row;
+    query = tile * tail.item_queries + divide(row, tail.pack_heads);
+    head = pack * tail.pack_heads.value + row;
   }
 };

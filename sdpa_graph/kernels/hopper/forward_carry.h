@@ -3,12 +3,14 @@
 
 #include "hopper/forward_work.h"
 
+DEVICE u32 consumer_thread() { return opaque_thread_index() - Cfg::kProducerWarpgroups * kWarpgroupThreads; }
+
 // The thread's registers of O, and for forward_segments.h the totals of its two rows. They lie in shared memory as far
 // as that has room, and the rest in the workspace. Make one where it is used, or its addresses would hold registers.
 class Carry {
  public:
   DEVICE explicit Carry(char* workspace) {
-    const u32 thread = opaque_thread_index() - Cfg::kProducerWarpgroups * kWarpgroupThreads;
+    const u32 thread = consumer_thread();
     in_shared = shared_as<Floats>(Shared::Carry::kOffset) + thread;
     in_workspace =
         reinterpret_cast<Floats*>(workspace) + (block_index() * (kChunks - kSharedChunks) * kThreads + thread);

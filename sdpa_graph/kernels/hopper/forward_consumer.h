@@ -251,8 +251,7 @@ template <class Params> class Consumer {
 #pragma unroll
     for (int l = 0; l < 2; ++l) {
       const int row = Layout::row(l);
-      // A pack that does not divide 64 leaves rows over, which count as padding.
-      const bool left_over = kWarpgroupRows % Cfg::kPack && row >= kQueries * Cfg::kPack;
+      const bool left_over = kLoadedRows < kWarpgroupRows && row >= kLoadedRows;  // such rows count as padding
       place.head[l] = work.head + row % Cfg::kPack;
       place.line[l] = left_over ? a.seq_q : work.strip(slot).tokens.begin + row / Cfg::kPack;
     }

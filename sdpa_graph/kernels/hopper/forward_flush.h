@@ -18,7 +18,7 @@ class ShortCarry {
 
   // Adds what is saved to `o`, times a weight for each line, and then saves the leading bits.
   template <Use kUse> static DEVICE void exchange(OutputRegisters& o, const float (&weight)[2]) {
-    const u32 thread = opaque_thread_index() - Cfg::kProducerWarpgroups * kWarpgroupThreads;
+    const u32 thread = consumer_thread();
 #pragma unroll
     for (int n = 0; n < Features::kDimV / 16; ++n) {
       Chunk& saved = shared_as<Chunk>(Shared::Carry::kOffset + n * Shared::Carry::kStageBytes)[thread];

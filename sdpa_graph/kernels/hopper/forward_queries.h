@@ -7,7 +7,6 @@
 class Queries {
   static constexpr int kSteps = steps_of(Features::kDimQk);
   static constexpr bool kAllInRegisters = Cfg::kHeld == kSteps;
-  static constexpr int kLoadedRows = kQueries * Cfg::kPack;
 
  public:
   DEVICE explicit Queries(int warpgroup) : warpgroup(warpgroup), ring(warpgroup) {

@@ -11,6 +11,7 @@ using Element = Cfg::Element;  // what wgmma multiplies
 
 // A warpgroup's 64 rows are kPack heads, which share K and V, of each of kQueries tokens. Heads vary fastest.
 constexpr int kQueries = kWarpgroupRows / Cfg::kPack;
+constexpr int kLoadedRows = kQueries * Cfg::kPack;  // a pack that does not divide 64 leaves the others over
 constexpr int kItemQueries = Cfg::kWarpgroups * kQueries;
 constexpr int kPanelsQK = panels_of(Features::kDimQk), kPanelsV = panels_of(Features::kDimV);
 constexpr int kConsumerWarps = 4 * Cfg::kWarpgroups;
@@ -81,7 +82,7 @@ using ForwardBias = BiasTile<kItemQueries, Cfg::kKeys>;
 // A warp fills the next stage of a warpgroup's ring with the queries of `slot`.
 DEVICE void load_queries(QRing& ring, const RowSource& q, const Work& work, int slot) {
   ring.wait_empty();
-  ring.expect(kQueries * Cfg::kPack * kPanelsQK * kPanelBytes);
+  ring.expect(kLoadedRows * kPanelsQK * kPanelBytes);
   const Tile<kWarpgroupRows> tile{ring.address()};
   if (ptx::elect()) q.load<kPanelsQK>(tile, work.strip(slot).tokens.begin, ring.full(), ptx::Eviction::kFirst);
 }
