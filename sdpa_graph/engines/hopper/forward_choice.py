@@ -41,6 +41,7 @@ _TRANSPOSED_SHARE, _WIDE_TRANSPOSED_SHARE = 0.92, 0.82
 # Splitting a tail, as fitted on an H100: a round that leaves multiprocessors idle is a little faster than a full one,
 # and the merge takes a launch and a trip through the workspace for each byte of the partial results.
 _LAST_ROUND_SHARE, _TAIL_US, _TAIL_US_PER_BYTE = 0.92, 6.0, 5e-7
+_MOST_TAIL_BYTES = 32 << 20
 _NARROW_ROW_BYTES = 384  # of K and V together; up to here the exponentials, not the products, set the pace
 _CLAIMING_SHARE = 0.995  # of an even batch's time, with the launch that clears the counter, where claims are offered
 _DEFAULT = ForwardConfig()
@@ -122,6 +123,24 @@ def _waits_for_memory(a: Attention, target: Target) -> bool:
     return not cost.fits_l2(target, traffic(a)) and cost.streaming_us(target, traffic(a)) > 2 * products
 
 
+def _tail_bytes(a: Attention, c: ForwardConfig, workers: int) -> int:
+    """Of the tail's partial results, in fp32."""
+    return c.items(a) % workers * c.tail_splits * c.warpgroups * WARPGROUP_ROWS * a.dim_v * 4
+
+
+def _with_tail(problem: Forward, config: ForwardConfig, target: Target) -> ForwardConfig | None:
+    """The config with its tail split in the best way, if any way pays."""
+    a, workers = problem.attention, target.multiprocessors
+    # Narrow heads have so many tilings already that their models could not afford more kernels.
+    is_narrow = _row_bytes(features_of(problem)) <= _NARROW_ROW_BYTES and (problem.fp8 is None or a.dim_v <= 64)
+    if is_narrow or config.warpgroups == 1 or not has_like_items(a) or config.items(a) % workers == 0:
+        return None
+    tails = (config.but(tail_splits=n) for n in (2, 3, 4, 5, 7) if n * config.keys <= a.seq_kv)
+    small = (c for c in tails if _tail_bytes(a, c, workers) <= _MOST_TAIL_BYTES)
+    best = min((config, *small), key=lambda c: estimate_us(problem, c, target))
+    return None if best is config else best
+
+
 def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, target: Target) -> Iterator[ForwardConfig]:
     """The ways to deal a tiling's items to the blocks."""
     a, items, workers = problem.attention, config.items(problem.attention), target.multiprocessors
@@ -136,13 +155,8 @@ def _schedules(problem: Forward, config: ForwardConfig, decodes: bool, target: T
     yield config.but(dynamic=claims)
     if claims and not uneven:
         yield config  # for a caller who gives no workspace
-    # Narrow heads have so many tilings already that their models could not afford more kernels.
-    is_narrow = _row_bytes(features_of(problem)) <= _NARROW_ROW_BYTES and (problem.fp8 is None or a.dim_v <= 64)
-    if config.warpgroups > 1 and has_like_items(a) and items % workers and not is_narrow:
-        tails = (config.but(tail_splits=n) for n in (2, 3, 4, 5, 7) if n * config.keys <= a.seq_kv)
-        best = min(tails, key=lambda c: estimate_us(problem, c, target), default=config)
-        if estimate_us(problem, best, target) < estimate_us(problem, config, target):
-            yield best
+    if tail := _with_tail(problem, config, target):
+        yield tail
     splits = min(workers // items, ceil_div(a.seq_kv, config.keys), MAX_SPLITS)
     if config.warpgroups == 1 and splits > 1:
         yield config.but(splits=splits)
@@ -201,7 +215,7 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     if c.tail_splits > 1 and (tail := c.items(a) % target.multiprocessors):
         whole, split = steps[0] * step + opening, steps[0] / c.tail_splits * step + opening
         busy += ceil_div(tail * c.tail_splits, target.multiprocessors) * split - _LAST_ROUND_SHARE * whole
-        busy += _TAIL_US + tail * c.tail_splits * rows * a.dim_v * 4 * _TAIL_US_PER_BYTE
+        busy += _TAIL_US + _tail_bytes(a, c, target.multiprocessors) * _TAIL_US_PER_BYTE
     launches = cost.LAUNCH_US + cost.OVERLAPPED_LAUNCH_US * ((c.splits > 1) + c.transposed_v)
     if c.dynamic and (a.lengths or a.is_sparse):
         launches += cost.OVERLAPPED_LAUNCH_US
