@@ -321,10 +321,10 @@ def test_executions_at_ever_new_addresses_leave_nothing():
     x = dense(graph, (4,))
     y, calls = graph.neg(x).set_output(True), 1024
     built(graph)
-    memory, out = np.arange(2 * calls + 4, dtype=np.float32), np.full(4, math.nan, np.float32)
+    memory, out = np.arange(3 * calls + 4, dtype=np.float32), np.full(4, math.nan, np.float32)
     source, target = memory.ctypes.data, out.ctypes.data
     assert growth_in_bytes(lambda n: graph.execute({x: source + 4 * n, y: target}, None), calls) < 4096
-    assert out[0] == 1 - 2 * calls
+    assert out[0] == 1 - 3 * calls
 
 
 def test_a_launcher_follows_its_addresses_and_checks_each_new_set():
