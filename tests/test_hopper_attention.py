@@ -128,9 +128,14 @@ def test_backward(name, place):
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-25, 300.0])
 def test_fp8_stats_are_divided_by_any_scale(scale, place):
-    """The tensor cores subtract Stats from Q K^T before it is scaled. The first 50 queries see nothing."""
+    """The tensor cores subtract Stats from Q K^T before it is scaled. The first 50 queries see nothing.
+
+    Q and K are small integers. FP8's short sums would otherwise move a huge score by nearly 1, against exact Stats.
+    """
     case = Case(b=1, h=1, sq=150, skv=100, d=64, dtype=E4M3, out_dtype=BF16, right=0, bottom_right=True, scale=scale)
-    check_backward(case, place, BackwardConfig().name)
+    random = np.random.default_rng(0)
+    queries, keys = (random.integers(-2, 3, case.dim(name)).astype(float) for name in "qk")
+    check_backward(case, place, BackwardConfig().name, q=queries, k=keys)
 
 
 @pytest.mark.parametrize(
