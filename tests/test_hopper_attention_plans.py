@@ -126,11 +126,11 @@ def test_a_tail_is_split_where_it_would_leave_most_multiprocessors_idle(heads, s
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("dtype", "dim"), [(E4M3, 128), (BF16, 64), (BF16, 128)])
-def test_a_long_forward_stays_fast_with_no_workspace(dtype, dim, causal):
+@pytest.mark.parametrize(("dtype", "dim", "warpgroups"), [(E4M3, 128, "[23]"), (BF16, 64, "[34]"), (BF16, 128, "2")])
+def test_a_long_forward_stays_fast_with_no_workspace(dtype, dim, warpgroups, causal):
     graph = declare("sm_90", b=2, h=32, hk=8, sq=8192, skv=8192, d=dim, dtype=dtype, use_causal_mask=causal)
     graph.deselect_workspace_greater_than(0)
-    assert re.match("hopper_fwd_warpgroups[234]", graph._ranked().best().name)
+    assert re.match(f"hopper_fwd_warpgroups{warpgroups}_", graph._ranked().best().name)
 
 
 @pytest.mark.parametrize(("batch", "ordered"), [(1, False), (16, True)])
