@@ -97,9 +97,14 @@ def _must_claim(one: Pass, features: Features) -> bool:
     return one.ordered or features.lengths or features.sparse
 
 
+def _factor(features: Features) -> DataType:
+    """The type in which dK and dV are multiplied. See kernels/hopper/backward_factors.h."""
+    return DataType.HALF if features.fp8 else features.element
+
+
 def _products(one: Pass, features: Features, output_gradient: DataType) -> str:
     """The instructions for S and dP, for their addends, and for the gradients."""
-    element, factor = features.element, DataType.HALF if features.fp8 else features.element
+    element, factor = features.element, _factor(features)
     dp = (element, output_gradient) if one.owns_keys else (output_gradient, element)
     widths: dict[tuple[DataType, DataType], list[int]] = defaultdict(list)
     for types in ((element, element), dp, (DataType.BFLOAT16, DataType.BFLOAT16)):
@@ -125,7 +130,7 @@ def _kernels(
         **vars(one),
         **register_split(WARPGROUPS, config.lean),
         **dict(zip(("output_gradient", "dq", "dk", "dv"), gradients, strict=True)),
-        "factor": DataType.HALF if features.fp8 else features.element,
+        "factor": _factor(features),
         "staged_bias": features.bias_element if config.staged_bias else features.element,
         "many_heads": many_heads,
         "parts": parts,

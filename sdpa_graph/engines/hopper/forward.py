@@ -96,7 +96,8 @@ def _needs_exact_max(problem: Forward) -> bool:
         return features.exact_max
     starts_on_diagonal = a.band.right == 0 and (not a.band.bottom_right or (a.seq_q == a.seq_kv and not a.lengths))
     keeps_first_key = features.plain_scores and not (features.sparse or features.left_pad_kv or features.sink)
-    return passes.row_outputs(problem).amax_s is not None and not (starts_on_diagonal and keeps_first_key)
+    wants_amax_s = problem.fp8 is not None and problem.fp8.amax_s is not None
+    return wants_amax_s and not (starts_on_diagonal and keeps_first_key)
 
 
 class ForwardFamily(Family[Forward, ForwardConfig]):

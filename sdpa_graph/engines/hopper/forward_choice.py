@@ -125,7 +125,7 @@ def _waits_for_memory(a: Attention, target: Target) -> bool:
 
 def _tail_bytes(a: Attention, c: ForwardConfig, workers: int) -> int:
     """Of the tail's partial results, in fp32."""
-    return c.items(a) % workers * c.tail_splits * c.warpgroups * WARPGROUP_ROWS * a.dim_v * 4
+    return c.tail_items(a, workers) * c.tail_splits * c.warpgroups * WARPGROUP_ROWS * a.dim_v * 4
 
 
 def _with_tail(problem: Forward, config: ForwardConfig, target: Target) -> ForwardConfig | None:
@@ -212,7 +212,7 @@ def estimate_us(problem: Forward, c: ForwardConfig, target: Target) -> float:
     steps = [max(ceil_div(ceil_div(keys, c.keys), c.splits) - skipped, 1) for keys in seen]
     opening = max(rows, 2 * WARPGROUP_ROWS) * (a.dim_qk + a.dim_v) * _ITEM_US_PER_ELEMENT
     busy = cost.makespan([n * step + opening for n in steps], c.items(a), target.multiprocessors)
-    if c.tail_splits > 1 and (tail := c.items(a) % target.multiprocessors):
+    if tail := c.tail_items(a, target.multiprocessors):
         whole, split = steps[0] * step + opening, steps[0] / c.tail_splits * step + opening
         busy += ceil_div(tail * c.tail_splits, target.multiprocessors) * split - _LAST_ROUND_SHARE * whole
         busy += _TAIL_US + _tail_bytes(a, c, target.multiprocessors) * _TAIL_US_PER_BYTE

@@ -78,6 +78,10 @@ class ForwardConfig(Config):
     def items(self, a: Attention) -> int:
         return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
 
+    def tail_items(self, a: Attention, workers: int) -> int:
+        """Those that are split: the items left over after the last full round, if `tail_splits` asks for that."""
+        return self.items(a) % workers if self.tail_splits > 1 else 0
+
     def transposed_tiles(self, a: Attention) -> int:
         """Those of V in the workspace. Each head has one of zeros after its last."""
         return self.transposed_v * a.batch * a.heads // a.v_group * (ceil_div(a.seq_kv, self.keys) + 1)

@@ -12,7 +12,7 @@ from sdpa_graph.engines.tensor_args import live_strides
 from sdpa_graph.problems.attention import Attention
 
 
-def _has_short_columns(a: Attention, columns: int, tiles: int, target: Target, workers: int) -> bool:
+def _has_short_columns(a: Attention, items: int, tiles: int, target: Target, workers: int) -> bool:
     """Whether all of a causal column's items should start together, and not in pairs.
 
     Pairs read a column's K and V in two rounds, which L2 does not span. That matters where memory sets the pace: up to
@@ -22,12 +22,8 @@ def _has_short_columns(a: Attention, columns: int, tiles: int, target: Target, w
     if a.band.right is None or a.lengths or a.is_sparse:
         return False
     most_keys = 1024 if cost.has_slow_memory(target) and a.q.itemsize == 2 else 512
-    is_balanced = 2 * workers % tiles == 0 and a.batch * columns * tiles >= 4 * workers
+    is_balanced = 2 * workers % tiles == 0 and items >= 4 * workers
     return a.seq_kv <= most_keys and tiles <= 8 and is_balanced
-
-
-def _tail_items(a: Attention, config: ForwardConfig, target: Target) -> int:
-    return config.items(a) % target.multiprocessors if config.tail_splits > 1 else 0
 
 
 def workers_of(a: Attention, config: ForwardConfig, target: Target) -> int:
@@ -36,11 +32,11 @@ def workers_of(a: Attention, config: ForwardConfig, target: Target) -> int:
     Where every round takes equally long, slightly fewer blocks that need no more rounds are 1% faster on an H100.
     """
     items, tiles = config.items(a), ceil_div(a.seq_q, config.item_queries)
-    if tail := _tail_items(a, config, target):
+    if tail := config.tail_items(a, target.multiprocessors):
         return min(items + tail * (config.tail_splits - 1), target.multiprocessors)
     most = min(items, target.multiprocessors)
     fewest = ceil_div(items, ceil_div(items, most))
-    has_even_rounds = has_like_items(a) or _has_short_columns(a, items // tiles // a.batch, tiles, target, fewest)
+    has_even_rounds = has_like_items(a) or _has_short_columns(a, items, tiles, target, fewest)
     return fewest if has_even_rounds and not config.dynamic and fewest >= 0.9 * most else most
 
 
@@ -56,7 +52,7 @@ def schedule_arg(
         group, last_group = max(cost.l2_group_bytes(target) // max(column_bytes, 1), 1), ceil_div(2 * workers, tiles)
         group = min(group, last_group)
         last_group = group if a.is_sparse and not a.lengths else last_group  # the device knows better
-    short_columns = not config.dynamic and _has_short_columns(a, columns, tiles, target, workers)
+    short_columns = not config.dynamic and _has_short_columns(a, config.items(a), tiles, target, workers)
     return ScheduleArg(
         counter=counter,
         columns=columns,
@@ -70,7 +66,7 @@ def schedule_arg(
 
 
 def tail_arg(a: Attention, config: ForwardConfig, target: Target) -> TailArg | None:
-    if not (items := _tail_items(a, config, target)):
+    if not (items := config.tail_items(a, target.multiprocessors)):
         return None
     return TailArg(
         first_item=config.items(a) - items,

@@ -150,7 +150,7 @@ class DqSender {
     piece.store(p, work.sequence, step, dq, writer);
   }
 
- public:
+ private:
   DEVICE void hand_over() {
     outbox.mark_full();
     outbox.advance();
