@@ -175,6 +175,15 @@ def test_scores_that_change_from_tile_to_tile(rise, place):
         check_forward(case.but(score_outputs=outputs), place, ForwardConfig(1, keys=32, early=4).name, q=1.0, k=keys)
 
 
+@pytest.mark.parametrize("early", [0, 3, 6, 8])
+def test_a_key_that_would_overflow_is_noticed_anywhere_in_a_tile(early, place):
+    """Weights are checked in groups, and `early` may end inside one. Head n has its strong key at 32 + n."""
+    case = Case(b=1, h=32, sq=9, skv=96, d=16, dtype=BF16, scale=1.0)
+    keys = np.zeros(case.dim("k"))
+    keys[0, np.arange(32), 32 + np.arange(32), 0] = 200
+    check_forward(case, place, ForwardConfig(1, keys=32, early=early).name, q=1.0, k=keys)
+
+
 @pytest.mark.parametrize("rise", [-400.0, -9.0, 0.0, 9.0], ids=["plunging", "falling", "level", "rising"])
 @pytest.mark.parametrize("short_carry", [False, True])
 def test_fp8_scores_that_change_from_flush_to_flush(short_carry, rise, place):

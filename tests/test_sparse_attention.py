@@ -15,6 +15,7 @@ from sdpa_graph.cli.check.mask_mods import CUT, HIDDEN, WHOLE
 from sdpa_graph.cli.check.reference import Expected
 from sdpa_graph.cli.check.storage import Stored
 from sdpa_graph.engines import blocks
+from sdpa_graph.engines.hopper.forward_config import ForwardConfig
 from sdpa_graph.function_keywords import plain_mask_keywords
 
 SPARSE = Case(b=2, h=4, hk=2, sq=300, skv=430, sm_count=2)
@@ -40,11 +41,11 @@ def test_heads_that_share_a_costly_mask_read_its_bits(place, monkeypatch):
 
 @pytest.mark.emulated(HOPPER)
 @pytest.mark.places(where=lambda place: place.engine == "hopper")
-@pytest.mark.parametrize(("warpgroups", "left"), [(2, 4500), (3, None)])
-def test_runs_of_whole_tiles_end_where_the_mask_or_the_band_cuts(warpgroups, left, place):
+@pytest.mark.parametrize(("warpgroups", "early", "left"), [(2, 6, 4500), (3, 0, None)])
+def test_runs_of_whole_tiles_end_where_the_mask_or_the_band_cuts(warpgroups, early, left, place):
     """A warp finds such a run 31 tiles at a time, and these are longer."""
     case = Case(b=1, h=1, sq=200, skv=9000, d=64, mask_mod="prefix", left=left, bottom_right=left is not None)
-    check_forward(case, place, f"hopper_fwd_warpgroups{warpgroups}_keys128_stages2_qstages1_pack1_splits1_pingpong")
+    check_forward(case, place, ForwardConfig(warpgroups, early=early).name)
 
 
 def test_listed_keys_are_masked_too(place):

@@ -57,6 +57,17 @@ def _takes_turns(features: Features, warpgroups: int) -> bool:
     return not features.right_bound if warpgroups == 4 else not features.fp8
 
 
+def _early_starts(features: Features, config: ForwardConfig) -> tuple[int, ...]:
+    """The values of `early` that pay, the best last."""
+    if config.warpgroups > 2 or features.dim_v > 128 or not features.plain_scores:
+        return ()
+    if (row_bytes := _row_bytes(features)) >= 384:  # P V is long next to the softmax, but does not hide all of it
+        return 8, 16
+    # Around head dim 64, only a few exponentials fit under P V. They save up to 5% on a mask's runs of whole tiles.
+    has_listed_runs = features.sparse and config.has_plain_loop(features)
+    return (6,) if has_listed_runs and 192 <= row_bytes <= 256 else ()
+
+
 @functools.lru_cache(maxsize=1024)
 def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int) -> ForwardConfig | None:
     """`base` with the widest key tile that fits, then whatever else is wanted and still does."""
@@ -82,8 +93,6 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     if not (config := next(filter(fits, (replace(base, keys=keys) for keys in widths)), None)):
         return base.but(keys=widths[-1]) if warpgroups == 1 else None  # it may spill, but still runs
 
-    # Starting early pays where P V is long next to the softmax, but not so long as to hide all of it.
-    starts_early = warpgroups <= 2 and row_bytes >= 384 and features.plain_scores and not (wide or decodes)
     narrow = features.dim_qk * ITEMSIZE[features.element] <= 128
     holds = decodes or features.score_mod or (narrow and config.keys != 96) or (features.fp8 and config.keys <= 64)
     # Two warpgroups get dense, narrow heads only in small problems, whose first tiles deep rings would hold up.
@@ -91,7 +100,7 @@ def _tiling(features: Features, base: ForwardConfig, decodes: bool, budget: int)
     shallow = decodes or (small and not (features.right_bound or features.sparse))
     deeper = () if shallow else (3, 4) if config.keys > 64 else (3, 4, 6, 8)
     wishes = (
-        *({"early": min(n, config.keys // 4)} for n in (8, 16) if starts_early),
+        *({"early": min(n, config.keys // 4)} for n in _early_starts(features, config) if not decodes),
         {"held": qk_steps(features) * holds // (1 + feeds_producer)},
         {"bias_stages": 2 * staged_bias},
         {"q_stages": 1 if features.fp8 else 2},

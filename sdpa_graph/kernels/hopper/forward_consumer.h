@@ -54,6 +54,8 @@ template <class Params> class Consumer {
   // Takes a tile that is not the first of its item or segment. With kPlain it moves on to the next `plain` tiles, which
   // are neither masked nor the last, and counts off one, or with Cfg::kTightLoop as many as need nothing rare.
   template <bool kPlain> DEVICE void step(int& plain) {
+    // Most of a list's tiles that are not plain are cut. Masking those outlasts P V, so an early start would only cost.
+    constexpr int kEarly = Features::kSparse && Cfg::kPlainLoop && !kPlain ? 0 : Cfg::kEarly;
     Scores<Layout> s;
     bool flushes, is_in_doubt;
     // What is rare lies after this loop, where ptxas need not jump over it. If the body were a function, ptxas 13.0
@@ -79,8 +81,8 @@ template <class Params> class Consumer {
         break;
       }
       Scores<Layout> weights;
-      softmax.template attempt<Cfg::kEarly>(weights, s, function.unit(), [&] {
-        if (Cfg::kEarly) v_ring.hold_order();
+      softmax.template attempt<kEarly>(weights, s, function.unit(), [&] {
+        if (kEarly) v_ring.hold_order();
         finish_pv();
       });
       keep_weights(weights, place);

@@ -21,6 +21,7 @@ class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   static constexpr float kSlack = Features::kFp8 ? 448.f / kGain : 32.f;
   // Probabilities that are checked by their sum: so few that it rarely exceeds the slack.
   static constexpr int kGroup = 4;
+  static constexpr int kRun = 8;  // see `try_scores`
 
  public:
   // Whether the next tile is worth an attempt. The same across the warp.
@@ -33,19 +34,12 @@ class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   // Fills `p` from `s`, and calls midway() after kEarly scores of each line. Then `is_in_doubt` must follow.
   template <int kEarly, class Midway>
   DEVICE void attempt(Scores<Layout>& p, const Scores<Layout>& s, float unit, Midway midway) {
-    float group[kLines] = {};
-    for_each_score<Layout>([&](int l, int e, int i) {
-      if (e == kEarly && l == 0) midway();
-      p[i] = this->probability(s[i], l, unit);
-      if (e < kEarly) ptx::pin(p[i]);
-      if (e == 0) tried_sum[l] = this->sum[l], tried_peak[l] = 0;
-      group[l] = e % kGroup ? group[l] + p[i] : p[i];
-      if (e % kGroup == kGroup - 1) tried_sum[l] += group[l];
-      // Positive floats order as their bits do, and integers have a three-way maximum.
-      if (kExactMax || e % kGroup == kGroup - 1)
-        tried_peak[l] = greater(tried_peak[l], bit_cast<int>(kExactMax ? p[i] : group[l]));
-    });
-    if (kEarly >= Layout::kPerLine) midway();
+#pragma unroll
+    for (int l = 0; l < kLines; ++l) tried_sum[l] = this->sum[l], tried_peak[l] = 0;
+    try_scores<0, kEarly>(p, s, unit);
+    if (kEarly > 0) pin_first<kEarly>(p);
+    midway();
+    try_scores<kEarly, Layout::kPerLine>(p, s, unit);
   }
 
   // Whether the attempt may have failed. If not, `accept` it. Like `fails`, it is the same across the warp.
@@ -92,6 +86,44 @@ class SpeculativeSoftmax : public OnlineSoftmax<Layout, kGainLog2> {
   }
 
  private:
+  // Takes each line's scores from kBegin up to kEnd, a run of one line at a time. A run shares its shift, which is then
+  // read from the register file only once. If the lines alternated, and ptxas put both shifts in one bank of registers,
+  // conflicts would slow the kernel by 3%.
+  template <int kBegin, int kEnd> DEVICE void try_scores(Scores<Layout>& p, const Scores<Layout>& s, float unit) {
+#pragma unroll
+    for (int run = kBegin; run < kEnd; run += kRun)
+#pragma unroll
+      for (int l = 0; l < kLines; ++l)
+#pragma unroll
+        for (int e = run; e < lesser(run + kRun, kEnd); e += kGroup)
+          try_group(p, s, unit, l, e, lesser(e + kGroup, kEnd));
+  }
+
+  DEVICE void try_group(Scores<Layout>& p, const Scores<Layout>& s, float unit, int line, int begin, int end) {
+    // Positive floats order as their bits do, and integers have a three-way maximum.
+    auto raise_peak = [&](float x) { tried_peak[line] = greater(tried_peak[line], bit_cast<int>(x)); };
+    float group;
+#pragma unroll
+    for (int e = begin; e < end; ++e) {
+      const int i = Layout::index(line, e);
+      p[i] = this->probability(s[i], line, unit);
+      group = e == begin ? p[i] : group + p[i];
+      if (kExactMax) raise_peak(p[i]);
+    }
+    tried_sum[line] += group;
+    if (!kExactMax) raise_peak(group);
+  }
+
+  // Keeps the compiler from putting off the work on each line's first kCount scores.
+  template <int kCount> DEVICE void pin_first(Scores<Layout>& p) {
+#pragma unroll
+    for (int l = 0; l < kLines; ++l) {
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) ptx::pin(p[Layout::index(l, e)]);
+      ptx::pin(tried_sum[l]), ptx::pin(tried_peak[l]);
+    }
+  }
+
   DEVICE bool must_rise() const {
     return greater(tried_peak[0], tried_peak[1]) > bit_cast<int>(kSlack * kGain) || !this->may_lag;
   }

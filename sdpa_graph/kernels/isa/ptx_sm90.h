@@ -187,6 +187,7 @@ template <int kPending> DEVICE void bulk_wait() {
 
 // Keeps the compiler from moving uses of a register across the asynchronous instruction that owns it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 }  // namespace ptx

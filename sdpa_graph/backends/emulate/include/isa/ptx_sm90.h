@@ -72,6 +72,7 @@ template <int kPending> DEVICE void bulk_wait_read() { emu::bulk_wait(kPending, 
 template <int kPending> DEVICE void bulk_wait() { emu::bulk_wait(kPending, false); }
 
 DEVICE void pin(float&) {}
+DEVICE void pin(int&) {}
 DEVICE void pin(u32&) {}
 
 }  // namespace ptx
