@@ -43,6 +43,7 @@ def test_the_widest_legal_product_compiles(plan_of, warpgroups, widest, too_wide
         (BackwardConfig(passes=2, held_for_dp=1), 64),
         (BackwardConfig(passes=3, stream=32, held_for_scores=2, held_for_dp=2), 32),
         (BackwardConfig(held_for_scores=4), 64),
+        (BackwardConfig(held_for_scores=1, ordered=False), 128),
         (ForwardConfig(keys=64, held=4), 64),
     ],
     ids=lambda x: getattr(x, "name", x),

@@ -24,6 +24,7 @@ CASES = {
     "blocks_that_straddle_tiles": SPARSE.but(mask_mod="neighbours", block_lists=(48, 200, "h")),
     "dense_mask": SPARSE.but(mask_mod="dense", deterministic=True, bias="qk"),
     "lists_alone": SPARSE.but(block_lists=(256, 128, ""), right=0, lens_q=(300, 100), lens_kv=(430, 200)),
+    "long_runs_of_wide_heads": SPARSE.but(mask_mod="prefix", b=1, h=2, hk=1, d=128),
     "decoding": Case(h=6, hk=2, sq=3, skv=900, mask_mod="neighbours", block_lists=(128, 128, "b")),
 }
 
@@ -106,9 +107,11 @@ def test_new_numbers_and_lengths_compile_nothing(backward):
         (lambda g, b, h, i, j: (abs(i - j) < 300) | (j < 64), 2),
     ],
 )
-def test_only_masks_with_long_runs_get_tall_items(mask_mod, warpgroups):
+def test_only_masks_with_long_runs_get_tall_items_and_held_keys(mask_mod, warpgroups):
     plan = absent_chips.declare("sm_90", sq=8192, mask_mod=mask_mod)._ranked().best()
     assert plan.choices[0].config.warpgroups == warpgroups
+    plan = absent_chips.declare("sm_90", True, sq=8192, d=128, mask_mod=mask_mod)._ranked().best()
+    assert plan.choices[0].config.held_for_scores == (warpgroups == 3)
 
 
 def test_heads_share_the_search_of_an_additive_mask():

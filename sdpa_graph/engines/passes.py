@@ -220,8 +220,13 @@ def take_deltas(a: Attention, workspace: Arena) -> Address:
     return in_workspace(workspace.take("deltas", a.batch * a.heads * a.seq_q * 4))
 
 
-def delta(problem: Backward, features: Features, args: AttentionArgs, deltas: Address, zeroed: range) -> Launch:
-    """Fill `deltas`, and zero the workspace's bytes `zeroed`, whole chunks. The next launch may overlap this one."""
+def delta(
+    problem: Backward, features: Features, args: AttentionArgs, deltas: Address, zeroed: range, overlaps: bool = False
+) -> Launch:
+    """Fill `deltas`, and zero the workspace's bytes `zeroed`, whole chunks. The next launch may overlap this one.
+
+    If it `overlaps` the launches before it, it reads nothing of theirs, and ends only after they have.
+    """
     a, fp8 = problem.attention, problem.fp8
     chunked = has_whole_chunks(a.o) and has_whole_chunks(problem.do) and a.o.itemsize == problem.do.itemsize
     lanes, rows = 8, 64
@@ -237,7 +242,7 @@ def delta(problem: Backward, features: Features, args: AttentionArgs, deltas: Ad
         attention=args,
     )
     blocks = a.batch * a.heads * ceil_div(a.seq_q, rows)
-    return Launch(kernel("delta", DeltaParams, features, 128, **cfg), blocks, params.pack())
+    return Launch(kernel("delta", DeltaParams, features, 128, **cfg), blocks, params.pack(), overlaps_previous=overlaps)
 
 
 class SinkGradientParams(Struct):

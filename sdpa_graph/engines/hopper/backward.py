@@ -266,7 +266,8 @@ class BackwardFamily(Family[Backward, BackwardConfig]):
         lists = TileLists(a, args, target, workspace)
         fp8 = problem.fp8
         amaxes = (fp8.amax_dq, fp8.amax_dk, fp8.amax_dv, fp8.amax_dp) if fp8 else ()
-        launches = [*passes.clear_amaxes(*amaxes), passes.delta(problem, features, args, deltas, zeroed)]
+        delta = passes.delta(problem, features, args, deltas, zeroed, overlaps=a.is_sparse)  # beside the lists
+        launches = [*passes.clear_amaxes(*amaxes), delta]
         compiled = replace(config, head_parts=1, token_parts=1, group=0, loose=False)  # these are run-time arguments
         # Three passes take long to compile, so with grouped heads one set of kernels serves with and without parts.
         grouped = heads * config.head_parts > 1

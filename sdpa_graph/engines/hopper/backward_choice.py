@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div, round_up
+from sdpa_graph.engines.blocks import keeps_long_runs
 from sdpa_graph.engines.features import Features, features_of
 from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.backward_config import (
@@ -19,7 +20,7 @@ from sdpa_graph.engines.hopper.backward_config import (
 )
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.registers import register_split
-from sdpa_graph.problems.attention import Backward
+from sdpa_graph.problems.attention import Attention, Backward
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,6 +54,12 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
     return config
 
 
+def _holds_keys(a: Attention, features: Features) -> bool:
+    """Whether a sparse pass keeps a step of K in registers, which saves 1% in long items and costs as much in short."""
+    is_plain = features.plain_scores and not (features.random_dropout or features.lengths or features.fp8)
+    return is_plain and a.dim_qk == a.dim_v == 128 and keeps_long_runs(a.visibility.mask_mod)
+
+
 def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
     """Each new kernel costs its user seconds, so a model is offered only the few that can pay for its shapes."""
     a, features = problem.attention, features_of(problem)
@@ -64,7 +71,7 @@ def configs(problem: Backward, target: Target) -> Iterator[BackwardConfig]:
     config, group, few_keys = legal[0], a.shared_group, a.seq_q >= 4 * a.seq_kv
     if config.passes == 1:
         if a.is_sparse:
-            config = config.but(ordered=False)
+            config = config.but(ordered=False, held_for_scores=int(_holds_keys(a, features)))
         elif group == 1:
             yield config.but(ordered=False)
         if config.ordered and not problem.deterministic:

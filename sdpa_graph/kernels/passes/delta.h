@@ -52,4 +52,5 @@ DEVICE void run(const DeltaParams& p) {
   for (i64 i = i64(block_index()) * Cfg::kThreads + thread_index(); i < p.zeroed_chunks;
        i += i64(block_count()) * Cfg::kThreads)
     reinterpret_cast<Chunk*>(p.zeroed)[i] = Chunk{};
+  if (block == 0) wait_for_previous_kernel();  // the next launch waits for this one alone
 }
