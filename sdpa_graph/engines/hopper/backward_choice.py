@@ -26,7 +26,7 @@ from sdpa_graph.problems.attention import Attention, Backward
 @functools.lru_cache(maxsize=1024)
 def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> BackwardConfig | None:
     """The longest streamed tiles that fit."""
-    is_busy = features.random_dropout or not features.plain_scores
+    is_busy = cost.is_busy(features)
 
     def fits(c: BackwardConfig) -> bool:
         registers = register_split(WARPGROUPS, c.lean)["consumer_registers"]
@@ -56,7 +56,7 @@ def _tiling(features: Features, passes: int, staged_bias: bool, budget: int) -> 
 
 def _holds_keys(a: Attention, features: Features) -> bool:
     """Whether a sparse pass keeps a step of K in registers, which saves 1% in long items and costs as much in short."""
-    is_plain = features.plain_scores and not (features.random_dropout or features.lengths or features.fp8)
+    is_plain = not (cost.is_busy(features) or features.lengths or features.fp8)
     return is_plain and a.dim_qk == a.dim_v == 128 and keeps_long_runs(a.visibility.mask_mod)
 
 

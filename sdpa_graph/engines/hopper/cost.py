@@ -4,6 +4,7 @@ import math
 
 from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
+from sdpa_graph.engines.features import Features
 from sdpa_graph.problems.attention import Attention
 
 # As seen on an H200 under load.
@@ -31,6 +32,11 @@ def tile_traffic_us(target: Target, size: float) -> float:
 def has_slow_memory(target: Target) -> bool:
     """Whether it is like an H100's, at 3.35 TB/s or less, and not like an H200's, at 4.8."""
     return target.memory.bytes_per_us < 4e6
+
+
+def is_busy(features: Features) -> bool:
+    """Whether each score takes arithmetic, and so registers, besides the softmax's."""
+    return features.random_dropout or not features.plain_scores
 
 
 def l2_group_bytes(target: Target) -> int:

@@ -8,6 +8,7 @@ from sdpa_graph.backends.device import Target
 from sdpa_graph.engines.arena import ceil_div
 from sdpa_graph.engines.family import Config, added
 from sdpa_graph.engines.features import Features, features_of
+from sdpa_graph.engines.hopper import cost
 from sdpa_graph.engines.hopper.consumer import carry_overflow, qk_steps, short_carry, tile_registers, with_carry
 from sdpa_graph.engines.hopper.maps import can_stage_bias
 from sdpa_graph.engines.hopper.registers import why_not_registers
@@ -64,8 +65,7 @@ class ForwardConfig(Config):
 
     def has_plain_loop(self, features: Features) -> bool:
         """Whether unmasked tiles get a copy of the main loop. It takes longer to compile, so only where it pays."""
-        is_busy = not features.plain_scores or features.random_dropout
-        if is_busy or self.warpgroups == 1 or max(features.dim_qk, features.dim_v) > 128:
+        if cost.is_busy(features) or self.warpgroups == 1 or max(features.dim_qk, features.dim_v) > 128:
             return False
         if features.fp8:
             return self.warpgroups == 3
@@ -75,8 +75,12 @@ class ForwardConfig(Config):
         """The config whose kernel this one uses: the numbers of splits and the counter are run-time arguments."""
         return self.but(splits=min(self.splits, 2), tail_splits=min(self.tail_splits, 2), dynamic=False)
 
+    def query_tiles(self, a: Attention) -> int:
+        """Of a sequence."""
+        return ceil_div(a.seq_q, self.item_queries)
+
     def items(self, a: Attention) -> int:
-        return a.batch * (a.heads // self.pack) * self.splits * ceil_div(a.seq_q, self.item_queries)
+        return a.batch * (a.heads // self.pack) * self.splits * self.query_tiles(a)
 
     def tail_items(self, a: Attention, workers: int) -> int:
         """Those that are split: the items left over after the last full round, if `tail_splits` asks for that."""

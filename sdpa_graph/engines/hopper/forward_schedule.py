@@ -31,7 +31,7 @@ def workers_of(a: Attention, config: ForwardConfig, target: Target) -> int:
 
     Where every round takes equally long, slightly fewer blocks that need no more rounds are 1% faster on an H100.
     """
-    items, tiles = config.items(a), ceil_div(a.seq_q, config.item_queries)
+    items, tiles = config.items(a), config.query_tiles(a)
     if tail := config.tail_items(a, target.multiprocessors):
         return min(items + tail * (config.tail_splits - 1), target.multiprocessors)
     most = min(items, target.multiprocessors)
@@ -43,7 +43,7 @@ def workers_of(a: Attention, config: ForwardConfig, target: Target) -> int:
 def schedule_arg(
     a: Attention, config: ForwardConfig, target: Target, workers: int, counter: Address | None
 ) -> ScheduleArg:
-    columns, tiles = a.heads // config.pack * config.splits, ceil_div(a.seq_q, config.item_queries)
+    columns, tiles = a.heads // config.pack * config.splits, config.query_tiles(a)
     shares_bias = a.bias is not None and a.bias.dim[2] > 1 and live_strides(a.bias)[0] == 0 < live_strides(a.bias)[1]
     if a.band.right is None and not a.is_sparse:
         group = last_group = 1  # items are alike, so a column's go together
@@ -76,5 +76,5 @@ def tail_arg(a: Attention, config: ForwardConfig, target: Target) -> TailArg | N
         item_queries=config.item_queries,
         pack_heads=divisor(config.pack),
         packs=divisor(a.heads // config.pack),
-        tiles=divisor(ceil_div(a.seq_q, config.item_queries)),
+        tiles=divisor(config.query_tiles(a)),
     )

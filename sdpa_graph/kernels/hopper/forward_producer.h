@@ -65,7 +65,7 @@ DEVICE void schedule_and_load_qk(const ForwardParams& p) {
     Work work = work_of(p, item, tail);
     mailbox.send(work);
     // A block that never claimed an item has not waited for the launch that zeroes the counter, and must outlast it.
-    if (!work.exists()) return Cfg::kDynamic ? wait_for_previous_kernel() : void();
+    if (!work.exists()) return wait_for_previous_kernel();
     const int head = work.head / a.k_group;
     const RowSource q(p.q, work.sequence.batch, work.head, work.sequence.len_q);
     load_k(p, k_ring, work, head);
